@@ -11,6 +11,7 @@ from pyro.nn import AutoRegressiveNN
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
+from pyhier.inference.adam import Adam
 from pyhier.inference.proposal import Proposal
 
 _WIDTH, _FREEDOM = 48, 12.0
@@ -85,15 +86,14 @@ class Flow(torch.nn.Module):
         # Draws that the posterior favours count more, but none so much that the rest are forgotten.
         weights = ((log_ratio - log_ratio.quantile(0.98)).clamp(max=0) / 2).exp()
         batches = torch.multinomial(weights, _STEPS * _BATCH, replacement=True).view(_STEPS, -1)
-        optimiser = torch.optim.Adam(self.parameters(), betas=(0.9, 0.99), fused=True)
+        parameters = list(self.parameters())
+        optimiser = Adam(parameters)
         for step, batch in enumerate(batches):
             base, log_jacobian = self._to_base(x[batch])
             log_q = log_jacobian - base.square().sum(1) / 2
             error = target[batch] - log_q
             error = error - error.mean()
             loss = smooth_l1_loss(error, torch.zeros_like(error), beta=2.0) - 0.03 * log_q.mean()
-            optimiser.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
-            optimiser.param_groups[0]["lr"] = _RATE * min(step / 20 + 0.05, 1) * (1 - step / _STEPS)
-            optimiser.step()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            optimiser.step(_RATE * min(step / 20 + 0.05, 1) * (1 - step / _STEPS))

@@ -17,6 +17,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyhier.inference.adam import Adam
 from pyhier.inference.job import Job
 from pyhier.model.population import Population
 
@@ -108,14 +109,14 @@ class Schedule(NamedTuple):
 
 
 class _Ascent:
-    """Steps for Pyro to apply to one parameter. torch.optim would add a second of imports to every fit.
+    """Steps for Pyro to apply to one parameter.
 
     In units of a good starting guide, a plain gradient step is a natural-gradient step.
     """
 
     def __init__(self, parameters: list[Tensor], shared: dict[str, float], adaptive: bool) -> None:
         (self._parameter,), self._shared = parameters, shared
-        self._adam = torch.optim.Adam(parameters, betas=(0.9, 0.99)) if adaptive else None
+        self._adam = Adam(parameters) if adaptive else None
 
     def step(self) -> None:
         gradient = self._parameter.grad
@@ -125,8 +126,7 @@ class _Ascent:
         if self._adam is None:
             self._parameter.data -= self._shared["rate"] * gradient.clamp(-1, 1)
         else:
-            self._adam.param_groups[0]["lr"] = self._shared["rate"]
-            self._adam.step()
+            self._adam.step(self._shared["rate"])
 
 
 def _report(

@@ -20,7 +20,9 @@ CheckedDensity = Callable[[Tensor, Tensor], Tensor]
 _PILOT = 1200
 _GOOD_EFFICIENCY = (0.6, 0.85, 0.35)  # usually; for a long run; for a flow, which is slow to refit
 _POOR_EFFICIENCY = 0.25
-_MOST_FOR_MIXTURE = 9  # parameters; beyond them, a mixture that is poor at first stays so
+_LIGHT_TAIL = 0.55  # a pilot's Pareto k that leaves the whole run a margin
+_MOST_FOR_MIXTURE = 9  # parameters; beyond them, a pilot has too few draws to fit a mixture
+_PATIENCE = 3  # poor mixtures before a flow is tried
 _LONG_RUN = 100_000  # an ESS that repays tuning for the last few per cent
 _MOST_ADAPTATIONS = 12
 _BATCH = 8192
@@ -58,7 +60,7 @@ class ImportanceSampler:
     ) -> None:
         self.proposal, self._floor = proposal, floor
         self._log_density, self._population, self._job, self._name = log_density, population, job, name
-        self._steps = 0
+        self._steps, self._wide = 0, population.size > _MOST_FOR_MIXTURE
         self._history: list[Sample] = []
         self._restart(_PILOT)
 
@@ -116,37 +118,38 @@ class ImportanceSampler:
 
         Poor weights may be the density's fault. ``mend`` then refines it, and says whether it had to.
         """
-        patience = 1 if self._population.size > _MOST_FOR_MIXTURE else 3
+        long = ess >= _LONG_RUN
         for round_ in range(_MOST_ADAPTATIONS):
             before, flows = self.efficiency, isinstance(self.proposal, Flow)
-            good = _GOOD_EFFICIENCY[1 if ess >= _LONG_RUN else 2 * flows]
-            if before > good and self.weights.pareto_k < 0.5 + 0.1 * flows:
+            if before > _GOOD_EFFICIENCY[1 if long else 2 * flows] and self.weights.pareto_k < _LIGHT_TAIL:
                 break
             count = min(_PILOT * 2 ** (round_ + 1), max(2 * _PILOT, ess // 4), 20_000)
-            curved = flows or (round_ >= patience and before < _POOR_EFFICIENCY)
-            if curved and self.weights.pareto_k < 0.55 and 0 < ess < 3 * count * before:
+            curved = flows or self._wide or (round_ >= _PATIENCE and before < _POOR_EFFICIENCY)
+            if curved and self.weights.pareto_k < _LIGHT_TAIL and 0 < ess < 3 * count * before:
                 break  # drawing the rest costs less than fitting a flow
             mended = curved and mend()
             self._adapt(count, curved=curved)
             if mended:
                 self._history.clear()
-            stalled = self.efficiency < (1.1 if ess < _LONG_RUN else 1.02) * before
-            if (
-                round_
-                and stalled
-                and min(before, self.efficiency) > _POOR_EFFICIENCY
-                and self.weights.pareto_k < 0.6
-            ):
+            stalled = round_ and self.efficiency < (1.02 if long else 1.1) * before
+            usable = min(before, self.efficiency) > _POOR_EFFICIENCY and self.weights.pareto_k < _LIGHT_TAIL
+            if stalled and usable:
                 break
 
     def run(self, ess: int) -> None:
         """Draw until the ESS is reached. If that shows a heavy tail, adapt to it and start again."""
         for attempt in range(4):
             if attempt:
-                self._adapt(2 * _PILOT, curved=attempt > 1)
+                self._adapt(2 * _PILOT, curved=self._wide or attempt > 1)
             while self.ess < ess and self.efficiency > _LOWEST_EFFICIENCY:
                 # In round numbers, so that any number of processes makes the same draws.
                 missing = 256 * math.ceil(1.02 * (ess - self.ess) / self.efficiency / 256)
                 self._take(self.sample.join(self._draw(min(missing, max(10 * len(self.sample.u), 100_000)))))
+                if (
+                    attempt < 3
+                    and self.weights.pareto_k > PARETO_K_LIMIT
+                    and self.efficiency < _POOR_EFFICIENCY
+                ):
+                    break
             if self.ess >= ess and self.weights.pareto_k < PARETO_K_LIMIT:
                 break

@@ -18,7 +18,7 @@ from pyhier.model.gaussian import Gaussian
 from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.mixture import Mixture
 from pyhier.model.population import Population, Populations
-from pyhier.model.priors import parameter_names
+from pyhier.model.priors import ObservablePrior, parameter_names
 from pyhier.model.specification import Specification
 
 _FLOOR = 1e-5  # on any scatter, so that the furthest draw's algebra keeps some digits
@@ -29,6 +29,36 @@ def _regress(covariance: Tensor, on: list[int]) -> tuple[Tensor, Tensor]:
     """Every component's slopes on some, (..., len(on), n), and its variance about them, (..., n)."""
     slopes = torch.linalg.solve_ex(covariance[..., on, :][..., on], covariance[..., on, :]).result
     return slopes, covariance.diagonal(0, -1, -2) - (slopes * covariance[..., on, :]).sum(-2)
+
+
+def _extend(
+    mean: Tensor, covariance: Tensor, core: int, prior: ObservablePrior, block: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """mu and Sigma with one more observable, and the log prior of its block.
+
+    Its partial correlations are with redshift, earlier observables, mass and concentration, each given
+    those before. What is measured best comes first, or its correlation would tie all the others together.
+    """
+    order = [*range(2, mean.shape[-1]), 0, 1]
+    lower = torch.linalg.cholesky_ex(covariance[..., order, :][..., order]).L
+    mu, ln_tau, partial = block[..., 0], block[..., 1], (block[..., 2:] / 2).tanh()
+    ln_remaining = ln_tau[..., None] + pad(((-partial * partial).log1p() / 2).cumsum(-1), (1, 0))
+    row = (ln_remaining[..., :-1].exp() * partial)[..., None]
+    slopes = torch.linalg.solve_triangular(lower.mT, row, upper=True)[..., 0]
+
+    normals = {0: (prior.mass_slope_mean, prior.mass_slope_sd)}
+    normals |= {2: (prior.redshift_slope_mean, prior.redshift_slope_sd)} if core > 2 else {}
+    centres, widths = mean.new_tensor([normals.get(i, (0, prior.other_slope_sd)) for i in order]).T
+    assert prior.mu_mean is not None and prior.mu_sd is not None
+    chi_square = ((mu - prior.mu_mean) / prior.mu_sd) ** 2 + (((slopes - centres) / widths) ** 2).sum(-1)
+    ln_scatter = ln_remaining[..., -1]
+    on_scatter = (prior.scatter_shape - 1) * ln_scatter - prior.scatter_rate * ln_scatter.exp()
+    jacobian = ln_remaining.sum(-1) - lower.diagonal(0, -1, -2).log().sum(-1)
+
+    column = (lower @ row)[..., [order.index(i) for i in range(len(order))], :]
+    last = torch.cat([column.mT, (2 * ln_tau).exp()[..., None, None]], -1)
+    covariance = torch.cat([torch.cat([covariance, column], -1), last], -2)
+    return torch.cat([mean, mu[..., None]], -1), covariance, jacobian + on_scatter - chi_square / 2
 
 
 class Hierarchy(Population):
@@ -80,8 +110,8 @@ class Hierarchy(Population):
     def unconstrain(self, values: dict[str, Tensor]) -> Tensor:
         return torch.cat([super().unconstrain(values), values["further"]], -1)
 
-    def _log_prior(self, values: dict[str, Tensor], log_density: Tensor) -> Tensor:
-        return super()._log_prior(values, log_density) + self.further_log_prior(values)
+    def log_prior(self, u: Tensor) -> Tensor:
+        return super().log_prior(u) + self.further_log_prior(self.constrain(u)[0])
 
     def prior_mean(self) -> Tensor:
         values = {name: prior.mean for name, prior in self.priors.items()}
@@ -120,35 +150,11 @@ class Hierarchy(Population):
         """mu and Sigma in the order of ``components``, and the log prior of the observables' blocks."""
         mean, covariance = self._core_moments(values)
         log_prior = torch.zeros_like(mean[..., 0])
-        if not self._observable_priors:
-            return mean, covariance, log_prior
-        order = [2, 0, 1][-self._core :]  # each is correlated with redshift, then with mass given that
-        lower = torch.linalg.cholesky_ex(covariance[..., order, :][..., order]).L
-        for prior, block in zip(
-            self._observable_priors, values["further"].split(self._blocks, -1), strict=False
-        ):
-            mu, ln_tau, partial = block[..., 0], block[..., 1], (block[..., 2:] / 2).tanh()
-            ln_left, m = (-partial * partial).log1p() / 2, partial.shape[-1]
-            ln_remaining = ln_tau[..., None] + pad(ln_left.cumsum(-1), (1, 0))
-            row = ln_remaining.exp() * pad(partial, (0, 1), value=1.0)
-            slopes = torch.linalg.solve_triangular(lower.mT, row[..., :-1, None], upper=True)[..., 0]
-            normals = [(prior.redshift_slope_mean, prior.redshift_slope_sd)] * (self._core - 2)
-            normals += [(prior.mass_slope_mean, prior.mass_slope_sd)]
-            centres, widths = mean.new_tensor(normals + [(0, prior.other_slope_sd)] * (m - len(normals))).T
-            jacobian = ln_remaining.sum(-1) - lower.diagonal(0, -1, -2).log().sum(-1)
-            assert prior.mu_mean is not None and prior.mu_sd is not None
-            chi_square = ((mu - prior.mu_mean) / prior.mu_sd) ** 2 + (((slopes - centres) / widths) ** 2).sum(
-                -1
-            )
-            on_scatter = (prior.scatter_shape - 1) * ln_remaining[..., -1] - prior.scatter_rate * row[..., -1]
-            log_prior = log_prior + jacobian + on_scatter - chi_square / 2
-            mean, lower = (
-                torch.cat([mean, mu[..., None]], -1),
-                torch.cat([pad(lower, (0, 1)), row[..., None, :]], -2),
-            )
-            order.append(len(order))
-        lower = lower[..., [order.index(i) for i in range(len(order))], :]
-        return mean, lower @ lower.mT, log_prior
+        blocks = values["further"].split(self._blocks, -1)
+        for prior, block in zip(self._observable_priors, blocks, strict=False):
+            mean, covariance, on_block = _extend(mean, covariance, self._core, prior, block)
+            log_prior = log_prior + on_block
+        return mean, covariance, log_prior
 
     def further_log_prior(self, values: dict[str, Tensor]) -> Tensor:
         *_, shape, shared = values["further"].split(self._blocks, -1)

@@ -25,27 +25,29 @@ FIRST_LEVEL = 1
 _FEWEST_FOR_SERIES = 100  # in a smaller sample the population ranges too widely
 _LARGE = 30_000  # from here the series can be shorter, and the rule must be finer
 _MOST_TERMS, _MOST_AVERAGES = 3500, 600_000_000  # of the series; the averages are held twice
+_MOST_TERMS_IN_NEED = 5000  # where the other choice is tables for a good part of the sample
 _STRAY = 1.5  # the root sum of squares, over clusters, of the series' last terms
 
 
-def _longest_series(
-    reference: Populations, likelihood: ShearLikelihood, design: Design, count: int
-) -> Series:
+def _series_of(reference: Populations, known: int, design: Design, degree: int, most: int) -> Series | None:
+    """The series of one degree, unless it has more than ``most`` terms."""
+    if degree > 4 and math.comb(len(reference.parts[0].mean) + degree, degree) > most + degree:
+        return None  # even listing so many terms can take minutes and gigabytes
+    order = min(degree // 2, 4 if design.centre.shape[1] < 3 else 3)
+    series = Series(reference, known, degree, design.of_order(order))
+    return series if degree == 4 or series.size <= most else None
+
+
+def _first_series(reference: Populations, likelihood: ShearLikelihood, design: Design, count: int) -> Series:
     """The highest degree that is worth its terms and fits in memory."""
     plain = len(reference.parts[0].mean) <= 3 and not design.centre.shape[1] and not reference.log_weights
     # A selection or a mixture leaves the population poorly known, so its draws range further.
     loose = reference.log_weights or (
         likelihood.observables.selected is not None and not likelihood.mass_function
     )
-    for degree in range(12 if loose else 6 if plain and count >= _LARGE else 8, 3, -2):
-        n = len(reference.parts[0].mean)
-        if degree > 4 and math.comb(n + degree, n) > _MOST_TERMS + degree:
-            continue  # even listing so many terms can take minutes and gigabytes
-        order = min(degree // 2, 4 if design.centre.shape[1] < 3 else 3)
-        series = Series(reference, likelihood.measured, degree, design.of_order(order))
-        if plain or (series.size <= _MOST_TERMS and series.size * count <= _MOST_AVERAGES):
-            break
-    return series
+    degrees = range(12 if loose else 6 if plain and count >= _LARGE else 8, 3, -2)
+    most = _MOST_TERMS if plain else min(_MOST_TERMS, _MOST_AVERAGES // count)
+    return next(filter(None, (_series_of(reference, likelihood.measured, design, k, most) for k in degrees)))
 
 
 class Integrals:
@@ -61,7 +63,7 @@ class Integrals:
         self.device, self._group = likelihood.device, likelihood.group
         self._count = count = team.count(len(likelihood))
         self._closed = ClosedTerms(likelihood)
-        self._series = _longest_series(reference, likelihood, design, count)
+        self._series = _first_series(reference, likelihood, design, count)
         self._tables: dict[int, tables.Tables] = {}
         first = FIRST_LEVEL + (count >= _LARGE // (1 if likelihood.observables.names else 4))
         self.level = torch.full((len(likelihood),), first, device=self.device)
@@ -70,6 +72,22 @@ class Integrals:
         if self._uses_series:
             self._coarse, _ = self._series.averages(likelihood, site, first)
             self._averages, self._log_reference = self._series.averages(likelihood, site, first + 1)
+
+    def _lengthen(self) -> bool:
+        """Add two degrees to the series, if they fit."""
+        old, most = self._series, min(_MOST_TERMS_IN_NEED, _MOST_AVERAGES // self._count)
+        series = _series_of(old.reference, old.known, old.design, old.degree + 2, most)
+        if series is None or series.design.order != old.design.order:  # which the tables share
+            return False
+        self._series = series
+        self._coarse, self._averages = self._averages.new_zeros(2, len(self.level), series.size)
+        for level in self.level[self.on_series].unique().tolist():
+            cluster = (self.on_series & (self.level == level)).nonzero()[:, 0]
+            part = self.likelihood.select(cluster), self.site.select(cluster)
+            self._coarse[cluster], self._averages[cluster] = (
+                series.averages(*part, k)[0] for k in (level, level + 1)
+            )
+        return True
 
     def _design(self, level: int) -> Design:
         """That of the tables at one level."""

@@ -20,6 +20,9 @@ from pyhier.model.series import log_ratio
 
 _MOST_ROUNDS = 40
 _SHARED_ERROR, _CONVERGING = 0.2, 0.005
+# Tables for so large a share and number of clusters make each draw several times slower. They are not worth
+# the last of the tolerance, and otherwise a longer series comes first.
+_MANY, _FEW, _NEAR_ENOUGH = 0.03, 60, 1.35
 _TABLE_BUDGET = 1_500_000  # nodes of all tabled clusters together: about 5 ms a draw, and up to 1 GB
 
 
@@ -109,7 +112,14 @@ class MarginalLikelihood(Integrals):
             # Errors that add up are spread over many clusters. Independent ones are mostly in the worst few.
             worst = torch.where(parts > 1.5 * second.sqrt(), second / first / 2, third / second / 4)
             rises, leaves, sharpens = open_[:, None] & (spread > worst[:, None])
+            if self.team.count(int(leaves.sum())) > max(_MANY * self._count, _FEW):
+                if error < _NEAR_ENOUGH * tolerance:
+                    leaves &= False
+                elif self._lengthen():
+                    continue
             changed = rises | leaves | sharpens
+            if not self.team.count(int(changed.sum())):
+                break
             self.on_series &= ~leaves
             self.level += (rises & ~leaves) | sharpens
             self.level[leaves] = FIRST_LEVEL + (self._series.design.order > 2)

@@ -18,7 +18,7 @@ def starting_point(population: Population, likelihood: ShearLikelihood, team: Te
     for j, name in enumerate(observables.names):
         precision = observables.precision[:, j, j]
         seen[name] = observables.value[precision > 0, j], 1 / precision[precision > 0]
-        u[place(f"partial_{name}_{int('ln1pz' in seen)}")] = 2.0  # most grow with mass
+        u[place(f"partial_{name}_{int('ln1pz' in seen)}")] = 2.0  # most grow with mass, and so with the first
     for name, (value, variance) in seen.items():
         count, first, second = team.sum(torch.stack([value**0, value, value**2 + variance]).sum(1)).cpu()
         if count > 1:
