@@ -22,7 +22,7 @@ def _matter_power(cosmology: Cosmology) -> Callable[[np.ndarray, np.ndarray], np
     try:
         import camb
     except ImportError:
-        raise InputError('large-scale structure needs CAMB: pip install "pyhier[lss]"') from None
+        raise InputError("large-scale structure needs CAMB: pip install camb") from None
     from scipy.interpolate import RectBivariateSpline
 
     try:

@@ -117,8 +117,8 @@ def test_reversed_edges_are_refused():
         one(EDGES[:, ::-1], table=TABLE)
 
 
-def test_without_camb_the_extra_is_named(monkeypatch):
+def test_without_camb_its_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "camb", None)
-    with pytest.raises(InputError, match=r'pip install "pyhier\[lss\]"'):
+    with pytest.raises(InputError, match="pip install camb"):
         one(cosmology=Cosmology(H0=71))
     assert one(table=TABLE).any()
