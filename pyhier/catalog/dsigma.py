@@ -9,6 +9,7 @@ from pyhier.catalog.config import CatalogConfig, DsigmaConfig
 from pyhier.catalog.table import RawTable
 from pyhier.catalog.units import ARCMIN, Unit, combine, parse_unit
 from pyhier.errors import InputError
+from pyhier.lensing.cosmology import Cosmology
 
 _WEIGHT, _SIGNAL, _CRITICAL = "sum w_ls", "sum w_ls e_t sigma_crit", "sum w_ls sigma_crit"
 _NEEDED = ("z", "sum 1", _WEIGHT, _SIGNAL, _CRITICAL, "sum w_ls z_s")
@@ -55,6 +56,8 @@ def adapt(table: RawTable, config: CatalogConfig) -> RawTable:
         z_source = sums["sum w_ls z_s"] / weight
     edges = np.broadcast_to(edges * radius_unit.scale, (len(table), len(edges)))
     cosmology = meta.get("cosmology")
+    if before := _cosmology_before_1_2(meta):
+        cosmology = before.to_astropy()
     if hasattr(cosmology, "angular_diameter_distance") and (z_lens > 0).all():
         # Undoing dsigma's cosmology leaves angles and shears, which the fit may read under any other.
         edges, beta = _observed(
@@ -105,6 +108,14 @@ def _require(table: RawTable, meta: dict[str, Any], settings: DsigmaConfig) -> N
         )
 
 
+def _cosmology_before_1_2(meta: dict[str, Any]) -> Cosmology | None:
+    """Earlier versions keep three numbers of it. Their units have no h, and their default H0 is 100."""
+    values = {name: meta.get(name.lower(), np.nan) for name in ("H0", "Om0", "Ok0")}
+    if "cosmology" in meta or not all(isinstance(x, int | float) and np.isfinite(x) for x in values.values()):
+        return None
+    return Cosmology(**values) if values["H0"] > 0 and values["Om0"] > 0 else None
+
+
 def _bins_and_units(
     table: RawTable, meta: dict[str, Any], config: CatalogConfig, settings: DsigmaConfig
 ) -> tuple[np.ndarray, Unit, Unit]:
@@ -113,6 +124,8 @@ def _bins_and_units(
         "radius": [str(getattr(bins, "unit", "")), config.units.get("radius")],
         "delta_sigma": [table.unit(_CRITICAL), config.units.get("delta_sigma")],
     }
+    if bins is not None and not any(stated["delta_sigma"]) and _cosmology_before_1_2(meta):
+        stated["delta_sigma"] = ["Msun/pc^2"]
     if (
         (bins is None and settings.bins is None)
         or not all(map(any, stated.values()))

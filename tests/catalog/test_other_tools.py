@@ -220,6 +220,21 @@ def test_a_dsigma_file_that_lost_its_units(name, lenses, theory, cosmology, tmp_
     assert 0.7 < residual.std() < 1.3 and abs(amplitude) < 0.025
 
 
+@pytest.mark.parametrize("name", ["l.ecsv", "l.fits"])
+def test_a_table_of_dsigma_1_1_is_freed_of_its_default_h0_of_100(name, lenses, theory, cosmology, tmp_path):
+    table, edges = Table({key: lenses[key].value for key in lenses.colnames}), lenses.meta["bins"].value
+    table.meta = {"bins": edges * units.Mpc, "comoving": True, "weighting": -2}
+    table.meta |= {"H0": 100.0, "Ok0": 0.0, "Om0": 0.28}
+    table.write(tmp_path / name)
+    lost = {
+        "dsigma": {"shape_noise": 1, "bins": edges},
+        "units": {"radius": "Mpc", "delta_sigma": "Msun/pc^2"},
+    }
+    catalog = read_catalog(tmp_path / name, DSIGMA | (lost if name == "l.fits" else {}))
+    residual, amplitude = pulls(catalog, theory, cosmology)
+    assert 0.7 < residual.std() < 1.3 and abs(amplitude) < 0.025
+
+
 def test_shear_calibration_is_applied_as_dsigma_applies_it(fields, cosmology):
     table = dsigma_table(fields, extra={"m": -0.1, "e_rms": 0.4, "m_sel": 0.02})
     corrections = ("scalar_shear_response", "shear_responsivity", "selection_bias")
