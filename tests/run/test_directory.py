@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pyhier
 from pyhier.cli import run
+from pyhier.run.store import FORMAT
 
 IDS = ["001", "1", "1.10", "1.1", "Abell 2744", "Cl 0024+17 α", "<b>x</b>", "=1+1"]
 
@@ -35,7 +36,7 @@ def test_the_files_open_in_other_programs(fitted):
     names = {"config.toml", "summary.json", "posterior.nc", "clusters.ecsv", "tensorboard", "report.html"}
     assert {path.name for path in folder.iterdir()} == names
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["format"], summary["method"], summary["trusted"]) == (1, "svi", True)
+    assert (summary["format"], summary["method"], summary["trusted"]) == (FORMAT, "svi", True)
     assert list(summary["parameters"])[5:7] == ["tau_ln1pz", "rho_lnM_lnc"]
     assert set(summary["parameters"]["mu_lnM"]) == {"mean", "sd", "q16", "q50", "q84", "ess"}
     assert summary["guide"]["parameters"]["mu_lnM"]["mean"] == pytest.approx(
@@ -138,12 +139,24 @@ def test_a_catalogue_keeps_its_own_settings_and_takes_a_further_radial_limit(tmp
         pyhier.fit(inner, {"catalog": {"reduced": False}})
 
 
-def test_a_run_stored_in_format_1_opens_whole():
-    """`format_1` is kept as that release wrote it."""
-    folder = Path(__file__).with_name("format_1")
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_run_stored_in_each_format_opens_whole(number):
+    """Each folder is kept as its release wrote it."""
+    folder = Path(__file__).with_name(f"format_{number}")
     posterior, summary = pyhier.load(folder), json.loads((folder / "summary.json").read_text())
-    assert posterior.trusted and posterior.config.ess == 100
+    assert summary["format"] == number and posterior.trusted and posterior.config.ess == 100
     assert posterior.catalog.ids.tolist() == posterior.clusters["cluster_id"].tolist() == ["c0", "c1", "c2"]
     for name, stored in summary["parameters"].items():
         assert posterior.parameters[name].mean == stored["mean"]
         assert np.median(posterior.draws[name]) == pytest.approx(stored["q50"])
+
+
+def stored_names(folder):
+    with xarray.open_datatree(folder / "posterior.nc", engine="h5netcdf") as tree:
+        names = {f"{group}/{name}" for group in tree.children for name in tree[group].variables}
+    names |= {f"summary.json/{key}" for key in json.loads((folder / "summary.json").read_text())}
+    return names | {f"clusters.ecsv/{name}" for name in Table.read(folder / "clusters.ecsv").colnames}
+
+
+def test_a_new_run_holds_all_that_its_format_promises(fitted):
+    assert not stored_names(Path(__file__).with_name(f"format_{FORMAT}")) - stored_names(fitted.path)
