@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -90,19 +91,29 @@ class Harness:
         folder = Path(tempfile.mkdtemp(prefix=f"{arguments[0]}-", dir=self.folder))
         out, log = out or folder / "out", folder / "log.txt"
         command = [sys.executable, "-m", *map(str, arguments), "--out", str(out)]
-        with log.open("w") as stream:
-            started = time.perf_counter()
-            process = subprocess.Popen(
-                command, cwd=SCRIPTS, env=os.environ | environment, stdout=stream, stderr=stream
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - started
-        process.returncode = os.waitstatus_to_exitcode(status)
+        seconds, peak = measure(command, log, environment)
         print(f"{seconds:8.1f} s  {' '.join(command[2:-2])}", flush=True)
-        if process.returncode not in (0, UNTRUSTED):
-            print(log.read_text()[-2000:], file=sys.stderr)
-            raise RunError(f"{arguments[0]} ended with status {process.returncode}")
-        return Run(out, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        return Run(out, seconds, peak)
+
+
+def measure(command: list[str], log: Path, environment: dict, cwd: Path = SCRIPTS) -> tuple[float, int]:
+    """The wall seconds and peak bytes of `python -m MODULE ...`, whose output goes to `log`."""
+    with log.open("w") as stream:
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            command, cwd=cwd, env=os.environ | environment, stdout=stream, stderr=stream
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode not in (0, UNTRUSTED):
+        print(log.read_text()[-2000:], file=sys.stderr)
+        raise RunError(f"{command[2]} ended with status {process.returncode}")
+    return seconds, peak_bytes(usage)
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _files(folder: Path) -> set[Path]:
