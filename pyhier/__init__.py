@@ -4,8 +4,7 @@
 >>> posterior = pyhier.fit(pyhier.read_catalog("profiles.csv"))  # doctest: +SKIP
 """
 
-from importlib import import_module
-from typing import Any
+from pyhier import lazy
 
 __version__ = "0.1.0"
 
@@ -29,14 +28,4 @@ _HOMES = {
     "relation": "analysis.relations",
     "simulate": "run.simulating",
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pyhier' has no attribute {name!r}")
-    return getattr(import_module(f"pyhier.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy.exports(__name__, _HOMES)

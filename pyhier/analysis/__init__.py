@@ -1,7 +1,6 @@
 """What follows from a posterior: relations, predictions, single fits, stacking and comparisons."""
 
-from importlib import import_module
-from typing import Any
+from pyhier import lazy
 
 # Each name loads on first use: a relation, a comparison or a prediction needs no torch.
 _HOMES = {
@@ -23,14 +22,4 @@ _HOMES = {
     "stack": "stacking",
     "stack_profiles": "stacked_profile",
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pyhier.analysis' has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy.exports(__name__, _HOMES)

@@ -3,21 +3,18 @@
 >>> figures.corner(posterior).savefig("corner.pdf")  # doctest: +SKIP
 """
 
-from pyhier.report.figures.clusters import cluster_posteriors, shrinkage
-from pyhier.report.figures.fit import predictive_check, profiles
-from pyhier.report.figures.masses import mass_distribution
-from pyhier.report.figures.parameters import corner
-from pyhier.report.figures.relation import concentration_mass, observables
-from pyhier.report.figures.sampler import diagnostics
+from pyhier import lazy
 
-__all__ = [
-    "cluster_posteriors",
-    "concentration_mass",
-    "corner",
-    "diagnostics",
-    "mass_distribution",
-    "observables",
-    "predictive_check",
-    "profiles",
-    "shrinkage",
-]
+# Each name loads on first use: a corner plot needs no torch.
+_HOMES = {
+    "cluster_posteriors": "clusters",
+    "concentration_mass": "relation",
+    "corner": "parameters",
+    "diagnostics": "sampler",
+    "mass_distribution": "masses",
+    "observables": "relation",
+    "predictive_check": "fit",
+    "profiles": "fit",
+    "shrinkage": "clusters",
+}
+__getattr__, __dir__, __all__ = lazy.exports(__name__, _HOMES)
