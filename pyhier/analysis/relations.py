@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from pyhier.analysis.components import describe, positions, regress
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
-from pyhier.lensing.literature import PUBLISHED, colossus_cosmology, published_concentration
+from pyhier.lensing.literature import PUBLISHED, published_concentration
 from pyhier.model.priors import COMPONENTS
 
-__all__ = ["PUBLISHED", "Relation", "colossus_cosmology", "published_concentration", "relation"]
+__all__ = ["PUBLISHED", "Relation", "published_concentration", "relation"]
 
 
 @dataclass(frozen=True, repr=False)

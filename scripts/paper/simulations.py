@@ -8,7 +8,7 @@ from scipy import stats
 
 import pyhier
 from paper.output import Output
-from pyhier.analysis.relations import colossus_cosmology, published_concentration
+from pyhier.lensing.literature import colossus_cosmology, published_concentration
 from pyhier.lensing.nfw import nfw_shear
 from pyhier.model.presets import PRESETS
 
