@@ -81,10 +81,16 @@ class Sensitivity:
     __repr__ = text
 
 
+def for_refit(config: Config) -> Config:
+    """On this machine, and by the default method."""
+    return load_config(here(config), ess=min(config.ess, 4000), method="svi", latents="integrated")
+
+
 def refit(posterior: Posterior, config: Config, catalog: Catalog | None = None) -> Posterior:
-    """The run's catalogue, or a part of it, under another settled config and by the default method."""
-    config = load_config(here(config), ess=min(config.ess, 4000), method="svi", latents="integrated")
-    return infer(catalog or posterior.catalog, config, with_redshift="ln1pz" in posterior.components)
+    """The run's catalogue, or a part of it, under another settled config."""
+    return infer(
+        catalog or posterior.catalog, for_refit(config), with_redshift="ln1pz" in posterior.components
+    )
 
 
 def _variant(posterior: Posterior, change: Change, config: Config, log_ratio: np.ndarray) -> Variant:

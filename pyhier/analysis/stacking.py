@@ -6,18 +6,26 @@ the shear alone, and so give lensing masses.
 """
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from pyro.distributions import Beta
 
 from pyhier.analysis.lenses import lenses_of
-from pyhier.analysis.sensitivity import refit
+from pyhier.analysis.sensitivity import for_refit, refit
 from pyhier.analysis.stacked_profile import fit_stack
 from pyhier.catalog import Catalog
-from pyhier.config import load_config
+from pyhier.config import Config, load_config
+from pyhier.inference.engine import build_likelihood, cluster_table
+from pyhier.inference.integrated import fit_integrated
+from pyhier.inference.job import Job
 from pyhier.inference.posterior import Posterior
+from pyhier.model.hierarchy import population_of
 
 _SHAPE = 1e4  # of a Gamma prior that holds a scatter to 1%
+_UNCORRELATED = 1e6  # the shape of a Beta prior that holds a correlation within 0.001 of zero
 _SHARED = {"one mass": ("lnM",), "one concentration": ("lnc",), "one of each": ("lnM", "lnc")}
 
 
@@ -92,6 +100,38 @@ def _negligible(stacked_sd: float, count: int) -> float:
     return min(stacked_sd * min(count**0.5 / 30, 4.0), 0.05)
 
 
+def _fit_shared(
+    catalog: Catalog, config: Config, with_redshift: bool, scatters: dict[str, float]
+) -> Posterior:
+    """A fit with some components held at these scatters, and correlated with no other.
+
+    Left free, their correlations would run towards 1, since a large sample wants the scatter back. That
+    would shift the means in proportion to the scatter, and make the quadrature many times slower.
+    """
+    priors = {name: {"tau_shape": _SHAPE, "tau_rate": _SHAPE / tau} for name, tau in scatters.items()}
+    config, job = load_config(for_refit(config), priors=priors), Job(config.seed)
+    likelihood = build_likelihood(catalog, config, with_redshift, job.team)
+    population = population_of(config, likelihood)
+    held = torch.tensor([a in scatters or b in scatters for a, b in combinations(population.components, 2)])
+    shape = population.priors["partial"].concentration1.masked_fill(held, _UNCORRELATED)
+    population.priors["partial"] = Beta(shape, shape, validate_args=False)
+    with torch.enable_grad():
+        estimate = fit_integrated(likelihood, population, config, job)
+    draws, parameters = estimate.draws.named(population)
+    return Posterior(
+        config=config,
+        catalog=catalog,
+        components=population.components,
+        parameters=parameters,
+        draws=draws,
+        sample_stats=estimate.draws.statistics,
+        clusters=cluster_table(catalog.ids, estimate.clusters),
+        checks=estimate.checks,
+        guide=estimate.guide,
+        work=estimate.work,
+    )
+
+
 def stack(posterior: Posterior, *, bins: int | None = None) -> Stacking:
     """Refit with one mass, one concentration and both for all clusters, and fit the stacked profile.
 
@@ -111,8 +151,7 @@ def stack(posterior: Posterior, *, bins: int | None = None) -> Stacking:
         fits["hierarchical"] = refit(posterior, config, catalog)
     for label, names in _SHARED.items():
         scatters = {name: _negligible(halo[f"{name}_sd"].item(), len(catalog)) for name in names}
-        priors = {name: {"tau_shape": _SHAPE, "tau_rate": _SHAPE / tau} for name, tau in scatters.items()}
-        fits[label] = refit(posterior, load_config(config, priors=priors), catalog)
+        fits[label] = _fit_shared(catalog, config, "ln1pz" in posterior.components, scatters)
     rows = {label: _means(fit) for label, fit in ({"hierarchical": posterior} | fits).items()}
     rows["stacked profile"] = Stack(*(halo[field].item() for field in Stack._fields))
     return Stacking(rows, fits, profile, posterior.mass_definition)

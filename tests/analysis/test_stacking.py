@@ -44,6 +44,20 @@ def test_one_halo_for_all_against_a_grid(fit, brute):
     assert found.fits["one concentration"].clusters["lnM_mean"].std() > 0.2
 
 
+def test_a_large_sample_cannot_get_its_scatter_back(fit, brute):
+    """It would through the correlations, and here masses grow steeply with redshift."""
+    catalog = pyhier.simulate("euclid", 3000, seed=0, rho=(-0.3, 0.7, -0.3)).catalog
+    found = analysis.stack(dataclasses.replace(fit, catalog=catalog))
+    row, steps = found.rows["one of each"], np.linspace(-5, 5, 15)
+    ln_mass, ln_c = np.meshgrid(row.lnM_mean + row.lnM_sd * steps, row.lnc_mean + row.lnc_sd * steps)
+    log_weights = sum(brute.log_likelihood(catalog, i, ln_mass, ln_c) for i in range(len(catalog)))
+    log_weights -= ((ln_mass - 32) ** 2 + (ln_c - 1) ** 2) / 2
+    brute.check(log_weights, ln_mass, row.lnM_mean, row.lnM_sd, 0.1)
+    brute.check(log_weights, ln_c, row.lnc_mean, row.lnc_sd, 0.1)
+    assert found.trusted
+    assert found.fits["one concentration"].parameters["rho_lnM_ln1pz"].mean > 0.6
+
+
 @pytest.mark.parametrize(("scatter", "low", "high"), [(0.0, -0.02, 0.02), (0.8, 0.1, 0.35)])
 def test_a_stack_is_biased_by_scatter_alone(scatter, low, high):
     mock = pyhier.simulate("euclid", 20_000, seed=0, tau=(scatter, 0.0, 0.03), rho=(0, 0, 0))
