@@ -4,6 +4,7 @@ pyarrow's own converters (``to_numpy``, ``pa.array``, Python scalars as operands
 which takes longer than reading a small catalogue.
 """
 
+import math
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Array: TypeAlias = pa.Array | pa.ChunkedArray
+
+_BLOCK = 2**15  # values that stay in the cache
+_WIDEST = 64  # bytes of text that are worth trying to read as an integer
 
 
 def is_text(array: Array) -> bool:
@@ -84,12 +88,70 @@ def take(array: Array, rows: np.ndarray) -> pa.Array:
 
 
 def runs(array: Array) -> tuple[pa.Array, np.ndarray]:
-    """The value and the length of each run of equal neighbours, for an array without nulls."""
+    """The value and the length of runs of equal neighbours, for an array without nulls.
+
+    A long array with hardly any at its start is taken to be shuffled, and each value is its own run.
+    """
     array = contiguous(array)
-    if not len(array):
-        return array, np.zeros(0, np.int64)
+    head = array[:_BLOCK]
+    if not len(array) or (len(head) == _BLOCK and pc.sum(pc.equal(head[1:], head[:-1])).as_py() < _BLOCK / 8):
+        return array, np.ones(len(array), np.int64)
     starts = np.flatnonzero(np.r_[True, to_numpy(pc.not_equal(array[1:], array[:-1]), bool)])
     return take(array, starts), np.diff(starts, append=len(array))
+
+
+def _in_order(text: pa.Array) -> bool:
+    step = np.diff(to_numpy(pc.binary_length(text), np.int64))
+    return bool(((step > 0) | ((step == 0) & to_numpy(pc.less(text[:-1], text[1:]), bool))).all())
+
+
+def _as_integers(text: pa.Array) -> np.ndarray | None:
+    """Integers in the order of `rank`, if the text varies little enough, as serial numbers do.
+
+    The length is the leading digit, and each byte a further one, in the base of the range that it has.
+    """
+    lengths = pc.binary_length(text)
+    if not 0 < (width := pc.max(lengths).as_py()) <= _WIDEST:
+        return None
+    padded = text if pc.min(lengths).as_py() == width else pc.ascii_rpad(text, width, "\0")
+    _, offsets, data = padded.buffers()
+    start = np.frombuffer(offsets, np.int64 if pa.types.is_large_string(text.type) else np.int32)[
+        padded.offset
+    ]
+    letters = np.frombuffer(data, np.uint8, len(text) * width, start).reshape(-1, width)
+    if np.count_nonzero(letters) < pc.sum(lengths).as_py():  # a null byte would pass for padding
+        return None
+    starts = range(0, len(text), _BLOCK)
+    blocks = [letters[start : start + _BLOCK].T.copy() for start in starts]
+    low = np.min([(block - 1).min(1) for block in blocks], 0) + 1  # padding wraps round to the top
+    bases = (np.max([block.max(1) for block in blocks], 0) - low).astype(int) + 1
+    if math.prod(bases.tolist()) * (width + 1) >= 2**63:
+        return None
+    numbers = to_numpy(lengths, np.int64)
+    numbers -= numbers.min()
+    for start, block in zip(starts, blocks, strict=True):
+        part = numbers[start : start + _BLOCK]
+        for j in np.flatnonzero(bases > 1):
+            part *= bases[j]
+            part += np.maximum(block[j], low[j]) - low[j]
+    return numbers
+
+
+def sort_order(numbers: np.ndarray) -> np.ndarray:
+    """The stable argsort of integers from 0 up, which are sorted in place."""
+    bits = len(numbers).bit_length()
+    if int(numbers.max()).bit_length() + bits > 63:
+        order = np.argsort(numbers, kind="stable")
+        numbers[:] = numbers[order]
+        return order
+    # Sorting one integer that holds both value and place is several times faster.
+    order = np.arange(len(numbers))
+    numbers <<= bits
+    numbers |= order
+    numbers.sort()
+    np.bitwise_and(numbers, 2**bits - 1, out=order)
+    numbers >>= bits
+    return order
 
 
 def rank(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -97,18 +159,15 @@ def rank(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
     That order puts c2 before c10 without a pass over the digits.
     """
-    step = np.diff(to_numpy(pc.binary_length(text), np.int64))
-    if ((step > 0) | ((step == 0) & to_numpy(pc.less(text[:-1], text[1:]), bool))).all():
+    if _in_order(text[:_BLOCK]) and _in_order(text):
         return text, np.arange(len(text))
-    width = pc.max(pc.binary_length(text)).as_py()
-    if width <= 8:  # padded on the left, such ids are integers in the same order, which sort much faster
-        numbers = np.frombuffer(pc.ascii_lpad(text, 8, "\0").buffers()[2], ">u8", len(text)).astype(np.uint64)
-        order = np.argsort(numbers)
-        numbers = numbers[order]
+    if (numbers := _as_integers(text)) is not None:
+        order = sort_order(numbers)
         new = np.r_[True, numbers[1:] != numbers[:-1]]
-        place = np.empty_like(order)
-        place[order] = np.cumsum(new) - 1
-        return take(text, order[new]), place
+        places = np.cumsum(new, dtype=np.int32)
+        places -= 1
+        numbers[order] = places
+        return take(text, order[new]), numbers
     encoded = text.dictionary_encode()
     keys = pa.RecordBatch.from_arrays([pc.binary_length(encoded.dictionary), encoded.dictionary], ["n", "id"])
     order = to_numpy(pc.sort_indices(keys, [("n", "ascending"), ("id", "ascending")]), np.int64)

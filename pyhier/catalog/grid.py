@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pyhier.catalog.arrow import sort_order
 from pyhier.catalog.table import Labels
+
+_CELLS = 2**15  # that stay in the cache
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,8 @@ class Grid:
     def of(cls, labels: Labels, counts: np.ndarray) -> "Grid":
         """Each cluster's rows in the order of the file. `counts` is how many it has."""
         clusters, bins = len(counts), int(counts.max())
-        starts = np.cumsum(labels.run_length) - labels.run_length
-        if len(starts) == clusters:  # every cluster's rows lie together
+        if len(labels.run_length) == clusters:  # every cluster's rows lie together
+            starts = np.cumsum(labels.run_length) - labels.run_length
             if counts.min() == bins and (labels.run_index[1:] > labels.run_index[:-1]).all():
                 return cls((clusters, bins))
             first = np.empty_like(starts)
@@ -33,13 +36,11 @@ class Grid:
                 return cls((clusters, bins), blocks=first // bins)
             index = first[:, None] + np.arange(bins)
             index[np.arange(bins) >= counts[:, None]] = -1
+        elif counts.min() == bins:
+            index = sort_order(labels.per_row()).reshape(clusters, bins)
         else:
-            # Sorting one integer that holds both cluster and row is far faster than a stable argsort.
-            keys = labels.per_row() << 32
-            keys |= np.arange(len(keys))
-            keys.sort()
             index = np.full((clusters, bins), -1)
-            index[np.arange(bins) < counts[:, None]] = keys & 0xFFFFFFFF
+            index[np.arange(bins) < counts[:, None]] = sort_order(labels.per_row())
         return cls((clusters, bins), index)
 
     @property
@@ -64,10 +65,14 @@ class Grid:
         if complete and not wrong.any():
             return self, None
         moved = np.flatnonzero(wrong.any(axis=1) | np.isnan(key).any(axis=1))
-        key, index = key[moved], self.rows if self.index is None else self.index.copy()
+        index = self.rows if self.index is None else self.index.copy()
         order = np.tile(np.arange(self.shape[1], dtype=np.int16), (self.shape[0], 1))
-        order[moved] = np.argsort(key, axis=1, kind="stable")
-        index[moved] = np.take_along_axis(np.where(np.isnan(key), -1, index[moved]), order[moved], 1)
+        step = max(_CELLS // self.shape[1], 1)
+        for some in np.split(moved, range(step, len(moved), step)):
+            part = key.take(some, axis=0)
+            order[some] = places = np.argsort(part, axis=1, kind="stable")
+            places += np.arange(len(some))[:, None] * self.shape[1]
+            index[some] = np.where(np.isnan(part), -1, index.take(some, axis=0)).take(places)
         while index.shape[1] > 1 and index[:, -1].max() < 0:
             index = index[:, :-1]
         return Grid(index.shape, np.ascontiguousarray(index)), order[:, : index.shape[1]]

@@ -65,7 +65,8 @@ class Labels(NamedTuple):
     run_length: np.ndarray
 
     def per_row(self) -> np.ndarray:
-        return np.repeat(self.run_index, self.run_length)
+        single = self.run_length.max(initial=1) == 1
+        return self.run_index.copy() if single else np.repeat(self.run_index, self.run_length)
 
     def only(self, kept: np.ndarray) -> "Labels":
         """The labels of the rows that remain, given a flag for each id."""
@@ -163,12 +164,13 @@ class RawTable:
         return text
 
     def labels(self, name: str) -> Labels:
-        """A column of ids. Work is done once per run of equal ids, which is usually once per cluster."""
+        """A column of ids. Work is done once per run of equal ids, and most of it once per id."""
         text, run_length = arrow.runs(self.text(name))
-        text = self.trimmed(text)
+        written, run_index = arrow.rank(text)
+        text = self.trimmed(written)
         size = arrow.to_numpy(pc.utf8_length(text), np.int64)
         unprintable = arrow.to_numpy(pc.match_substring_regex(text, r"[\x00-\x1f]"), bool)
-        problems, starts = Problems(), np.cumsum(run_length) - run_length
+        problems = Problems()
         for bad, fault, advice in (
             (size == 0, "no id", "Give every row its cluster's id"),
             (unprintable, "the id has a control character", "Remove the tab, line break or escape code"),
@@ -178,11 +180,15 @@ class RawTable:
                 f"The limit is {limits.MAX_ID_LENGTH} letters",
             ),
         ):
-            problems.add(starts[bad], self._describer(name, fault), advice)
+            if bad.any():
+                starts = np.cumsum(run_length) - run_length
+                problems.add(starts[bad[run_index]], self._describer(name, fault), advice)
         problems.refuse()
-        distinct, run_index = arrow.rank(text)
-        limits.check_size(self.origin, len(distinct), 1)
-        return Labels(arrow.to_text(distinct), run_index, run_length)
+        if not text.equals(written):
+            text, place = arrow.rank(text)
+            run_index = place[run_index]
+        limits.check_size(self.origin, len(text), 1)
+        return Labels(arrow.to_text(text), run_index, run_length)
 
     def _describer(self, name: str, fault: str) -> Locator:
         return lambda row: f"{self.where(row)}, column {name}: {fault}"

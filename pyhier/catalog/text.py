@@ -18,6 +18,7 @@ from pyhier.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|", " ")  # a space stands for any run of blanks
 _HEAD_BYTES = 2**20  # the header lies within these
+_BLOCK_BYTES = 2**17
 _MAX_COLUMNS = 10_000
 _NULLS = sorted({spelling for text in (*NO_VALUE, "NaN", "None") for spelling in (text, text.upper())})
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|\Z)")
@@ -168,12 +169,22 @@ def _parse(body: Any, layout: _Layout, wanted: Wanted, delimiter: str, on_bad_ro
     )
 
 
+def _has_gaps(data: Any, start: int) -> bool:
+    """Whether there is a tab, or a space beside another or at the end of a line. Blocks overlap by a byte."""
+    for offset in range(start, len(data), _BLOCK_BYTES):
+        block = np.frombuffer(data[offset : offset + _BLOCK_BYTES + 1], np.uint8)
+        space = block == ord(" ")
+        blank = space | (block == ord("\n")) | (block == ord("\r"))
+        if (space[1:] & blank[:-1] | space[:-1] & blank[1:]).any():
+            return True
+    return data.find(b"\t", start) >= 0
+
+
 def _parse_as_is(data: Any, layout: _Layout, wanted: Wanted) -> pa.Table | None:
     """Parse without a copy of the text, or return None if it has lines that are not rows."""
     if layout.delimiter == " ":  # a blank to spare would stand in for a missing cell
-        gaps = (b"\t", b"  ", b" \n", b" \r", b"\n ", b"\r ")
         ends = data[layout.start : layout.start + 1] + data[-1:]
-        if b" " in ends or any(data.find(gap, layout.start) >= 0 for gap in gaps):
+        if b" " in ends or _has_gaps(data, layout.start):
             return None
     if layout.delimiter != " " and data[layout.start : layout.start + 4096].find(b' "') >= 0:
         return None
