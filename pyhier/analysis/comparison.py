@@ -174,6 +174,8 @@ def _data_mismatch(a: Posterior, b: Posterior) -> list[str]:
     if not np.array_equal(a.catalog.ids, b.catalog.ids):
         shared = len(np.intersect1d(a.catalog.ids, b.catalog.ids))
         return [f"A has {len(a.catalog):,} clusters and B {len(b.catalog):,}, with {shared:,} ids in common"]
+    if a.catalog.fingerprint() == b.catalog.fingerprint():
+        return []
     # The same data in another format or unit differ by rounding, and are still the same data.
     first, second = (_data(run.catalog, a.config.cosmology) for run in (a, b))
     for name in first | second:

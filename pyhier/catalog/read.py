@@ -14,12 +14,12 @@ from pyhier.catalog import arrow, clmm, columns, dsigma
 from pyhier.catalog.assemble import assemble
 from pyhier.catalog.catalog import Catalog
 from pyhier.catalog.config import CatalogConfig, TableConfig, as_config
-from pyhier.catalog.files import open_table
+from pyhier.catalog.files import load_bytes, open_table
 from pyhier.catalog.folder import find_files, stack_tables
 from pyhier.catalog.objects import from_object
 from pyhier.catalog.rows import gather_rows
 from pyhier.catalog.table import Problems, RawTable, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.text import Wanted, read_text
 from pyhier.catalog.units import parse_radius
 from pyhier.errors import InputError
 
@@ -27,6 +27,7 @@ _QUANTITIES = [
     f"{name}{suffix}" for name in ("lnM", "lnc", "ln1pz", "z_lens") for suffix in ("", "_err", "_mean", "_sd")
 ]
 _CONTRACT = {name.lower(): name for name in ("cluster_id", *_QUANTITIES)}  # matched in any case
+_WANTED = Wanted(frozenset(_CONTRACT), frozenset({"cluster_id"}))
 
 
 def read_catalog(
@@ -104,13 +105,23 @@ def read_table(path: str | os.PathLike) -> dict[str, np.ndarray]:
         Columns by name. ``cluster_id`` is text, as is any column of words. Flags are bool, and
         numbers float64, with NaN where a value is missing.
     """
-    table = open_table(Path(path), TableConfig(), Wanted(frozenset(_CONTRACT), frozenset({"cluster_id"})))
+    return _plain_columns(open_table(Path(path), TableConfig(), _WANTED))
+
+
+def read_own_ecsv(path: Path) -> dict[str, np.ndarray]:
+    """`read_table` for an ECSV file from `write_table`, without the second that astropy takes to import."""
+    table = read_text(load_bytes(path), str(path), _WANTED)
+    table.escaped = False
+    return _plain_columns(table)
+
+
+def _plain_columns(table: RawTable) -> dict[str, np.ndarray]:
     result: dict[str, np.ndarray] = {}
     problems = Problems()
     for name in filter(None, table.names):
         key = _CONTRACT.get(split_name(name)[0], name)
         if key in result:
-            raise InputError(f"{path} has more than one column named {key}: rename all but one")
+            raise InputError(f"{table.origin} has more than one column named {key}: rename all but one")
         if key == "cluster_id":
             result[key] = arrow.to_text(table.trimmed(table.text(name)))
             continue

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from pyhier.atomic import write_bytes
-from pyhier.catalog import ARRAY_DIMS, Catalog, read_table, write_table
+from pyhier.catalog import ARRAY_DIMS, Catalog, write_table
+from pyhier.catalog.read import read_own_ecsv
 from pyhier.config import load_config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import (
@@ -150,7 +151,7 @@ def load(run: str | os.PathLike) -> Posterior:
         catalog=stored_catalog(folder / DRAWS),
         draws={name: draws[name] for name in summary.parameters},
         sample_stats=_read_group(folder / DRAWS, "sample_stats"),
-        clusters=read_table(folder / CLUSTERS),
+        clusters=read_own_ecsv(folder / CLUSTERS),
         path=folder,
         **{name: getattr(summary, name) for name in kept},
     )

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +67,20 @@ def test_tables(command, fit, tmp_path, arguments, rows, words):
     status, text = command(*arguments, fit.path, "--out", tmp_path / "out.ecsv")
     assert status == 0 and words in text
     assert read_table(tmp_path / "out.ecsv")["trusted"].sum() == rows
+
+
+def test_commands_import_only_what_they_need(fit, table):
+    folder, out = str(fit.path), str(table.with_name("out"))
+    commands = [
+        ["predict", folder, str(table), "--out", f"{out}.csv"],
+        ["relation", folder],
+        ["compare", folder, folder, "--plot", f"{out}.pdf"],
+    ]
+    code = (
+        f"import sys; from pyhier.cli import run; assert not any(map(run, {commands})); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
+    assert "matplotlib" in loaded and not {"torch", "astropy"} & set(loaded)
 
 
 def test_no_input_is_replaced(command, fit, table):
