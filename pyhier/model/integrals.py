@@ -25,7 +25,7 @@ FIRST_LEVEL = 1
 _FEWEST_FOR_SERIES = 100  # in a smaller sample the population ranges too widely
 _LARGE = 30_000  # from here the series can be shorter, and the rule must be finer
 _MOST_TERMS, _MOST_AVERAGES = 3500, 600_000_000  # of the series; the averages are held twice
-_MOST_TERMS_IN_NEED = 5000  # where the other choice is tables for a good part of the sample
+_MOST_TERMS_IN_NEED = 10_000  # where the other choice is tables for a good part of the sample
 _STRAY = 1.5  # the root sum of squares, over clusters, of the series' last terms
 
 

@@ -96,7 +96,7 @@ class MarginalLikelihood(Integrals):
             self._closed.selection.refine(probes, tolerance / 5 / self.team.size)
         for round_ in range(_MOST_ROUNDS + 1):
             error, parts, spread = self._assess(probes, exact)
-            if error < tolerance * (1.3 if mixed else 1) or round_ == _MOST_ROUNDS:
+            if error < tolerance * (_NEAR_ENOUGH if mixed else 1) or round_ == _MOST_ROUNDS:
                 break
             can_rise = self.level < min(FINEST[self.likelihood.dimensions], 6 if mixed else 99)
             spread[0] *= can_rise
@@ -104,15 +104,17 @@ class MarginalLikelihood(Integrals):
             first, second, third = self.team.sum(torch.stack([(spread**k).sum(1) for k in (1, 2, 3)]))
             # A part that is small in total is left alone, however large its clusters' own errors.
             open_ = (parts > (parts.max() / 3).clamp(min=tolerance / 2)) & (first > parts / 4)
-            open_[1] &= (parts[1] > parts[0] / 1.5) | ~open_[0]  # a finer rule costs less than a table
+            # A finer rule costs less than a table, and with offsets a hundred times less.
+            open_[1] &= (parts[1] > (parts[0] / 1.5).clamp(min=1.3 * tolerance * mixed)) | ~open_[0]
             if self._tabled_nodes() > _TABLE_BUDGET + 2 * self._count:
                 open_[1:] = False
             if not open_.any():
                 break
             # Errors that add up are spread over many clusters. Independent ones are mostly in the worst few.
             worst = torch.where(parts > 1.5 * second.sqrt(), second / first / 2, third / second / 4)
+            worst[1:] *= 3 if mixed else 1
             rises, leaves, sharpens = open_[:, None] & (spread > worst[:, None])
-            if self.team.count(int(leaves.sum())) > max(_MANY * self._count, _FEW):
+            if self.team.count(int(leaves.sum())) > max(_MANY * self._count, _FEW) / (4 if mixed else 1):
                 if error < _NEAR_ENOUGH * tolerance:
                     leaves &= False
                 elif self._lengthen():
