@@ -9,13 +9,13 @@ reproduce the full answer on some of the rows; they are tested on others, and th
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 UNMEASURED = 1e12  # the variance that stands for no measurement, in units of the population's
 TOLERANCE = 0.02  # of a mean or an sd on the test rows, in sd, beyond the draws' own Monte Carlo error
-_CHUNK = 2**15  # rows x draws in one temporary, to stay in the cache
+_CHUNK = 2**16  # rows x draws in one temporary, to stay in the cache
 _PLAIN_WORK = 2**22  # rows x draws below which every draw is used
 _FITTED_ROWS, _TESTED_ROWS = 192, 256
 _MOST_CHOSEN = 192
@@ -80,32 +80,43 @@ def _each_part(mixture: Mixture, part: int, rows: Rows, dtype: _Float) -> tuple[
     n, moments = rows.value.shape[1], (mixture.mean[:, part], mixture.covariance[:, part])
     value, noise = (np.ascontiguousarray(field.T, dtype) for field in rows[:2])
     if rows.transform is None:
-        centre, spread = (np.moveaxis(field.astype(dtype), 0, -1)[..., None] for field in moments)
+        centre, spread = (np.ascontiguousarray(field.T, dtype)[..., None] for field in moments)
     else:
         centre = np.einsum("rij,sj->isr", rows.transform, moments[0], optimize=True)
         pairs = np.einsum("rij,rkl->rikjl", rows.transform, rows.transform)
         spread = np.einsum("rikjl,sjl->iksr", pairs, moments[1], optimize=True)
-    mean = [centre[i] - value[i] for i in range(n)]
+    order: Literal["C", "F"] = (
+        "F" if len(mixture.weight) > len(rows.value) else "C"
+    )  # the long axis innermost
+    mean = [np.subtract(centre[i], value[i], order=order) for i in range(n)]
     cov = [[spread[i, k] for k in range(n)] for i in range(n)]
     misfit, volume = np.zeros_like(mean[0]), np.ones((1, 1), dtype)
     # Errors that all rows share come first: until another does, the covariances do not vary by row.
-    shared = np.ptp(noise, axis=1) == 0
-    for j in sorted(np.flatnonzero((noise < UNMEASURED / 2).any(1)), key=lambda j: not shared[j]):
+    shared, uncertain = np.ptp(noise, axis=1) == 0, list(range(n))
+    pending = sorted(np.flatnonzero((noise < UNMEASURED / 2).any(1)).tolist(), key=lambda j: not shared[j])
+    whole = (
+        rows.transform is not None or mixture.tilt is not None
+    )  # else only variances are wanted at the end
+    while pending:
+        j = pending.pop(0)
         error = noise[j, :1] if shared[j] else noise[j]
-        inverse = 1 / (cov[j][j] + error)
+        inverse = 1 / np.add(cov[j][j], error, order=order)
         pull, kept = mean[j] * inverse, error * inverse
         misfit += mean[j] * pull
         volume = volume * (inverse * (1 + error))  # scaled to stay in range
-        others = [i for i in range(n) if i != j]
+        others = [i for i in uncertain if i != j]
         for i in others:
             mean[i] = mean[i] - cov[i][j] * pull
             gain = cov[i][j] * inverse
-            for k in (k for k in others if k >= i):
-                cov[i][k] = cov[k][i] = cov[i][k] - gain * cov[k][j]
+            for k in others:
+                if k == i or (k > i and (whole or i in pending or k in pending)):
+                    cov[i][k] = cov[k][i] = cov[i][k] - gain * cov[k][j]
         # As products, these lose nothing when a measurement is precise, and vanish when it is exact.
         mean[j] = mean[j] * kept
-        for i in range(n):
+        for i in uncertain if whole else [j, *pending]:
             cov[i][j] = cov[j][i] = cov[i][j] * kept
+        if not error.any():
+            uncertain = others
     misfit -= np.log(volume)
     variance, with_first = [cov[i][i] for i in range(n)], cov[0]
     if rows.transform is not None:  # it is lower triangular, and leaves the first component as it is
@@ -237,6 +248,7 @@ def condition(mixture: Mixture, rows: Rows) -> tuple[np.ndarray, float]:
         few = _choose(mixture, fitted)
         error, passed = _test(_mixed(few, tested, np.float32), _mixed(mixture, tested))
         if passed:
+            shell = np.sort(shell)  # to read and write memory in order
             result[shell], worst = _mixed(few, rows.select(shell), np.float32), max(worst, error)
         else:
             pending += np.split(shell, [len(shell) * 3 // 4])
