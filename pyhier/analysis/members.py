@@ -19,6 +19,7 @@ from pyhier.model.team import Team
 
 FEWEST_NODES = 50  # effective ones behind a cluster's row, as in a fit's own check
 _MOST_NODES = 2**16
+_WORK_TO_COMPILE = 10**8  # bins x points, about as many as in the smallest fit that compiles
 
 
 class Nodes(NamedTuple):
@@ -36,9 +37,16 @@ def here(config: Config) -> Config:
     return config if config.device == "cpu" else replace(config, device="auto")
 
 
-def likelihood_of(posterior: Posterior, catalog: Catalog) -> ShearLikelihood:
-    """Of some clusters, under the run's model."""
-    return engine.build_likelihood(catalog, here(posterior.config), "ln1pz" in posterior.components, Team())
+def likelihood_for(catalog: Catalog, config: Config, with_redshift: bool, points: int) -> ShearLikelihood:
+    """On this machine, and compiled if that repays itself over about so many points for each cluster."""
+    if config.compile == "auto" and catalog.n_bins * points >= _WORK_TO_COMPILE:
+        config = replace(config, compile=True)
+    return engine.build_likelihood(catalog, here(config), with_redshift, Team())
+
+
+def likelihood_of(posterior: Posterior, catalog: Catalog, points: int = 0) -> ShearLikelihood:
+    """`likelihood_for` some clusters, under the run's model."""
+    return likelihood_for(catalog, posterior.config, "ln1pz" in posterior.components, points)
 
 
 @torch.no_grad()

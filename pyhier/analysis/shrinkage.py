@@ -112,7 +112,7 @@ def shrinkage(
         raise InputError("no cluster was chosen")
 
     mu, sigma = (draws.mean(0) for draws in posterior.population())
-    likelihood = likelihood_of(posterior, posterior.catalog.select(index))
+    likelihood = likelihood_of(posterior, posterior.catalog.select(index), _NODES * len(values))
     population = population_of(posterior.config, likelihood)
     mean, sd = np.full((len(values), len(index)), mu[0]), np.zeros((len(values), len(index)))
     resolved = np.ones(len(values), bool)

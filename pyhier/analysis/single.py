@@ -11,24 +11,24 @@ from torch import Tensor
 
 from pyhier.analysis import lattice
 from pyhier.analysis.lenses import lenses_of, shear_only
-from pyhier.analysis.members import here
+from pyhier.analysis.members import likelihood_for
 from pyhier.analysis.relations import PUBLISHED, published_concentration
 from pyhier.catalog import Catalog
 from pyhier.config import Config
 from pyhier.errors import InputError
-from pyhier.inference.engine import build_likelihood, cluster_table
+from pyhier.inference.engine import cluster_table
 from pyhier.inference.posterior import Posterior
 from pyhier.model.clusters import COLUMNS
 from pyhier.model.completion import complete
 from pyhier.model.gaussian import Gaussian
 from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.sites import find_peaks
-from pyhier.model.team import Team
 
 MASS_RANGE = (1e13, 1e16)  # Msun, the paper's
 CONCENTRATION_RANGE = (1.0, 20.0)
 DETECTION = 2.0  # a lower signal-to-noise is an upper limit
 _THIN = 5.0  # above this signal-to-noise, the first lattice can miss a peak
+_POINTS = 1500  # about as many as a cluster of free concentration takes
 _KNOTS = 33  # in ln M, for a published relation
 
 
@@ -135,7 +135,7 @@ def single_fits(
     definition = config.model.mass_definition
     free = _ln_range("concentration", concentration_range, 0.01, 1000) if concentration == "free" else None
     box = lattice.Box(_ln_range("mass", mass_range, 1e8, 1e17), free)
-    likelihood, table = build_likelihood(catalog, here(config), False, Team()), None
+    likelihood, table = likelihood_for(catalog, config, False, _POINTS if free else 0), None
     if free is None:
         masses = np.exp(np.linspace(*box.ln_mass, _KNOTS))
         values = published_concentration(
