@@ -5,6 +5,7 @@ own level in the ladder of `rules`. `marginal` measures the error of those choic
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from pyhier.model.gaussian import Site, total
 from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.population import Populations
 from pyhier.model.rules import rule
-from pyhier.model.selection import ClosedTerms
+from pyhier.model.selection import ClosedTerms, focus_on_sample
 from pyhier.model.series import Series, grams, log_ratio
 from pyhier.model.sites import weigh_nodes
 from pyhier.model.team import Team
@@ -29,25 +30,29 @@ _MOST_TERMS_IN_NEED = 10_000  # where the other choice is tables for a good part
 _STRAY = 1.5  # the root sum of squares, over clusters, of the series' last terms
 
 
-def _series_of(reference: Populations, known: int, design: Design, degree: int, most: int) -> Series | None:
-    """The series of one degree, unless it has more than ``most`` terms."""
-    if degree > 4 and math.comb(len(reference.parts[0].mean) + degree, degree) > most + degree:
-        return None  # even listing so many terms can take minutes and gigabytes
-    order = min(degree // 2, 4 if design.centre.shape[1] < 3 else 3)
-    series = Series(reference, known, degree, design.of_order(order))
-    return series if degree == 4 or series.size <= most else None
+class _Expansions(NamedTuple):
+    """The series that are possible about one reference."""
 
+    reference: Populations
+    known: int
+    design: Design
+    focus: Site | None
 
-def _first_series(reference: Populations, likelihood: ShearLikelihood, design: Design, count: int) -> Series:
-    """The highest degree that is worth its terms and fits in memory."""
-    plain = len(reference.parts[0].mean) <= 3 and not design.centre.shape[1] and not reference.log_weights
-    # A selection or a mixture leaves the population poorly known, so its draws range further.
-    loose = reference.log_weights or (
-        likelihood.observables.selected is not None and not likelihood.mass_function
-    )
-    degrees = range(12 if loose else 6 if plain and count >= _LARGE else 8, 3, -2)
-    most = _MOST_TERMS if plain else min(_MOST_TERMS, _MOST_AVERAGES // count)
-    return next(filter(None, (_series_of(reference, likelihood.measured, design, k, most) for k in degrees)))
+    def of_degree(self, degree: int, most: int) -> Series | None:
+        """None if it has more than ``most`` terms, and a shorter one can serve."""
+        if degree > 4 and math.comb(len(self.reference.parts[0].mean) + degree, degree) > most + degree:
+            return None  # even listing so many terms can take minutes and gigabytes
+        design = self.design.of_order(min(degree // 2, 4 if self.design.centre.shape[1] < 3 else 3))
+        series = Series(self.reference, self.known, degree, design, self.focus)
+        return series if degree == 4 or series.size <= most else None
+
+    def first(self, count: int) -> Series:
+        """The highest degree that is worth its terms for so many clusters, and fits in memory."""
+        mixture = bool(self.reference.log_weights)  # which is poorly known, so that its draws range further
+        plain = len(self.reference.parts[0].mean) <= 3 and not self.design.centre.shape[1] and not mixture
+        degrees = range(12 if mixture else 6 if plain and count >= _LARGE else 8, 3, -2)
+        most = _MOST_TERMS if plain else min(_MOST_TERMS, _MOST_AVERAGES // count)
+        return next(filter(None, (self.of_degree(degree, most) for degree in degrees)))
 
 
 class Integrals:
@@ -63,7 +68,9 @@ class Integrals:
         self.device, self._group = likelihood.device, likelihood.group
         self._count = count = team.count(len(likelihood))
         self._closed = ClosedTerms(likelihood)
-        self._series = _first_series(reference, likelihood, design, count)
+        focus = focus_on_sample(likelihood, reference.overall(), team)
+        self._expansions = _Expansions(reference, likelihood.measured, design, focus)
+        self._series = self._expansions.first(count)
         self._tables: dict[int, tables.Tables] = {}
         first = FIRST_LEVEL + (count >= _LARGE // (1 if likelihood.observables.names else 4))
         self.level = torch.full((len(likelihood),), first, device=self.device)
@@ -76,7 +83,7 @@ class Integrals:
     def _lengthen(self) -> bool:
         """Add two degrees to the series, if they fit."""
         old, most = self._series, min(_MOST_TERMS_IN_NEED, _MOST_AVERAGES // self._count)
-        series = _series_of(old.reference, old.known, old.design, old.degree + 2, most)
+        series = self._expansions.of_degree(old.degree + 2, most)
         if series is None or series.design.order != old.design.order:  # which the tables share
             return False
         self._series = series

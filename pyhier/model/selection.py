@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pyhier.model.chunks import in_chunks
-from pyhier.model.gaussian import Gaussian
+from pyhier.model.gaussian import Gaussian, Site
 from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.population import Populations
+from pyhier.model.team import Team
 
 _FEWEST_HALVINGS = 3  # of the sample, into cells of similar clusters
 _RAREST = -50.0  # ln of a chance that no real selection has; dividing by less would magnify rounding
@@ -36,6 +37,19 @@ def _cells(points: Tensor, halvings: int) -> list[Tensor]:
         return [points]
     order = points[:, points.std(0).argmax()].argsort(stable=True)
     return [cell for half in points[order].chunk(2) for cell in _cells(half, halvings - 1)]
+
+
+def focus_on_sample(likelihood: ShearLikelihood, parent: Gaussian, team: Team) -> Site | None:
+    """The factor that gives a parent the sample's mean and variance in the observable that it was cut on."""
+    j = likelihood.observables.selected
+    if j is None or likelihood.mass_function:  # whose Gaussian lies on the sample already
+        return None
+    (mean, covariance), value = parent.moments(), likelihood.observables.value[:, j]
+    count, first, second = team.sum(torch.stack([value**0, value, value**2]).sum(1)).cpu()
+    variance = (second / count - (first / count) ** 2).clamp(covariance[j, j] / 100, covariance[j, j])
+    along = torch.eye(len(mean), dtype=mean.dtype)[j][None]
+    shift, precision = (first / count - mean[j]) / covariance[j, j], 1 / variance - 1 / covariance[j, j]
+    return Site(along * first / count, along * shift, along.diag_embed() * precision)
 
 
 class Selection:

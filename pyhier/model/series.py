@@ -13,6 +13,9 @@ much narrower than the reference. The size of its last terms measures its error.
 
 Z is linear in the likelihood and in the parts of a mixture. So each term of a polynomial in the shared
 parameters, and each part, only adds a block of terms. One order in the former counts as two degrees.
+
+A selected sample fixes the population only where its clusters are. Both populations are then multiplied
+by one Gaussian ``focus`` on that region, which leaves their ratio as it was and makes its series short.
 """
 
 import math
@@ -56,10 +59,14 @@ def _standard(gaussian: Gaussian, frame: Gaussian) -> tuple[Tensor, Tensor]:
 class Series:
     """The expansion of one degree about one reference population, whose last ``known`` parts are measured."""
 
-    def __init__(self, reference: Populations, known: int, degree: int, design: Design) -> None:
+    def __init__(
+        self, reference: Populations, known: int, degree: int, design: Design, focus: Site | None = None
+    ) -> None:
         self.reference, self.known, self.degree, self.design = reference, known, degree, design
+        self.focus = focus
+        self._frames = [self._focused(part) for part in reference.parts]
         every = powers(n := len(reference.parts[0].mean), degree)
-        self._used = (every[:, : n - known].any(1) | ~every.any(1)).nonzero()[:, 0]
+        self._used = (every[:, : n - known].any(1) | ~every.any(1) | bool(focus)).nonzero()[:, 0]
         self._powers, self._blocks = every[self._used], []
         self._places: Tensor | None = None  # of each term, among those of the observables and of the rest
         degrees, orders, last = self._powers.sum(1), design.orders, []
@@ -73,8 +80,16 @@ class Series:
         # The last terms go to the end. Those of one Gaussian with no shared parameters are there already.
         self._order = flags.long().argsort(stable=True) if len(flags) > len(degrees) else slice(None)
 
-    def _taylor(self, populations: Gaussian, reference: Gaussian) -> Tensor:
+    def _focused(self, gaussian: Gaussian) -> tuple[Gaussian, Tensor | None]:
+        """Its product with the focus, and the log of that product's integral."""
+        if self.focus is None:
+            return gaussian, None
+        (product, log_integral), shape = gaussian.times(self.focus), gaussian.mean[0].shape
+        return product.map(lambda entry: entry.reshape(shape)), log_integral.reshape(shape)
+
+    def _taylor(self, populations: Gaussian, part: int) -> Tensor:
         """c_a, (S, terms). Measured components keep the reference's distribution: see `ClosedTerms`."""
+        reference, (frame, before) = self.reference.parts[part], self._frames[part]
         d = len(reference.mean) - self.known
         mean = populations.given(reference.mean[d:]).mean + reference.mean[d:]
         slopes = [  # the change in the conditional mean for each unit of whitened measurement
@@ -82,15 +97,15 @@ class Series:
             for column in (reference.tail(self.known).dense()[1].T if self.known else ())
         ]
         root = [populations.root[i][: d - i] + [slope[i] - mean[i] for slope in slopes] for i in range(d)]
-        return hermite.taylor(*_standard(Gaussian(mean, root + reference.root[d:]), reference), self.degree)[
-            self._used
-        ].T
+        focused, after = self._focused(Gaussian(mean, root + reference.root[d:]))
+        terms = hermite.taylor(*_standard(focused, frame), self.degree)[self._used]
+        return (terms if before is None or after is None else terms * (after - before).exp()).T
 
     def coefficients(self, populations: Populations) -> Tensor:
         """Those of Z / Z(reference) - 1 for S populations, (groups, S, size), in float64."""
         shared, blocks = self.design.terms(populations.local) if self.design.order else None, []
-        for k, pair in enumerate(zip(populations.parts, self.reference.parts, strict=True)):
-            c = self._taylor(*pair)
+        for k, part in enumerate(populations.parts):
+            c = self._taylor(part, k)
             if populations.log_weights:
                 c = c * (populations.log_weights[k] - self.reference.log_weights[k]).exp()[:, None]
             blocks.append(
@@ -130,9 +145,9 @@ class Series:
         return tables
 
     def _averages(
-        self, part: ShearLikelihood, site: Site, reference: Gaussian, nodes: Rule
+        self, part: ShearLikelihood, site: Site, reference: Gaussian, axes: Gaussian, nodes: Rule
     ) -> tuple[Tensor, Tensor]:
-        """Under one Gaussian."""
+        """Under one Gaussian, for polynomials in the units of ``axes``."""
         dtype, d, k = part.dtype, part.dimensions, len(part.observables.names)
         joint, evidence = part.condition(reference)
         frame, x, log_share = place_nodes(joint.tail(d), site, nodes, dtype)
@@ -142,7 +157,7 @@ class Series:
         weights = (log_share - log_integral).clamp(max=15).exp()
         if self.design.order:
             weights = self.design.to_terms.to(part.device, dtype) @ weights
-        unseen = reference.given(part.known)
+        unseen = axes.given(part.known)
         u = (
             frame.relative_to(unseen.tail(d))
             .map(lambda entry: entry.to(dtype))
@@ -154,7 +169,7 @@ class Series:
             mean, excess = _standard(joint.given(x), unseen.given(x))
             observed = hermite.expected(mean.to(dtype), excess.to(dtype), self.degree)
         tables = self._contract(weights, u, observed)
-        for j, value in enumerate(reference.tail(self.known).whiten(part.known)):
+        for j, value in enumerate(axes.tail(self.known).whiten(part.known)):
             factor = hermite.line(value[:, 0].to(dtype), self.degree).T[:, None, self._powers[:, k + d + j]]
             tables = [table * factor[..., : table.shape[2]] for table in tables]
         return torch.cat([table.flatten(1) for table in tables], 1), (log_integral[:, 0] + evidence).double()
@@ -163,11 +178,13 @@ class Series:
         """Each term's average for each cluster, (N, size), and its log integral under the reference."""
         device, d, k = likelihood.device, likelihood.dimensions, len(likelihood.observables.names)
         nodes, reference = rule(level, d, device), self.reference.to(device)
+        axes = (frame.map(lambda entry: entry.to(device)) for frame, _ in self._frames)
+        pairs = list(zip(reference.parts, axes, strict=True))
         averages = torch.empty(len(likelihood), self.size, dtype=likelihood.dtype, device=device)
 
         def work(rows: slice) -> Tensor:
             part, own = likelihood.select(rows).at_level(level), site.select(rows)
-            blocks, logs = zip(*(self._averages(part, own, g, nodes) for g in reference.parts), strict=True)
+            blocks, logs = zip(*(self._averages(part, own, *pair, nodes) for pair in pairs), strict=True)
             log_integral = logs[0]
             if reference.log_weights:
                 log_parts = torch.cat(logs, 1) + torch.stack(reference.log_weights)
