@@ -111,7 +111,8 @@ class Schedule(NamedTuple):
 class _Ascent:
     """Steps for Pyro to apply to one parameter.
 
-    In units of a good starting guide, a plain gradient step is a natural-gradient step.
+    In units of a good starting guide, a plain gradient step is a natural-gradient step. Its length is
+    capped: a particle on a cliff would throw the guide further out, where more of them meet cliffs.
     """
 
     def __init__(self, parameters: list[Tensor], shared: dict[str, float], adaptive: bool) -> None:
@@ -122,9 +123,10 @@ class _Ascent:
         gradient = self._parameter.grad
         if gradient is None or not gradient.isfinite().all():
             return
-        self._shared["squared_norm"] += float(gradient.square().sum())
+        norm = float(gradient.norm())
+        self._shared["squared_norm"] += norm**2
         if self._adam is None:
-            self._parameter.data -= self._shared["rate"] * gradient.clamp(-1, 1)
+            self._parameter.data -= self._shared["rate"] * gradient / max(norm, 1.0)
         else:
             self._adam.step(self._shared["rate"])
 
