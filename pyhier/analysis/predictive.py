@@ -19,7 +19,7 @@ from pyhier.analysis.members import Nodes, likelihood_of, resolve
 from pyhier.config import load_config
 from pyhier.inference.engine import populations_of
 from pyhier.inference.posterior import Posterior
-from pyhier.model import sites
+from pyhier.model import kernel, sites
 from pyhier.model.chunks import in_chunks
 from pyhier.model.gaussian import total
 from pyhier.model.likelihood import ShearLikelihood
@@ -109,6 +109,11 @@ def for_few_clusters(posterior: Posterior) -> Posterior:
     return replace(posterior, config=load_config(posterior.config, device="cpu", compile=False))
 
 
+def _thrift(likelihood: ShearLikelihood) -> int:
+    """How many times fewer draws to take. With unknown offsets, each costs dozens of profiles."""
+    return 4 if likelihood.optics and likelihood.optics.mixed else 1
+
+
 def _resample(likelihood: ShearLikelihood, populations: Populations, levels: Tensor) -> Tensor:
     """The halo's ln M and then a point, (1 + d, N, S, K), from two uniform ``levels`` (2, N, S, K)."""
 
@@ -140,7 +145,7 @@ def _shear(likelihood: ShearLikelihood, local: Tensor, x: Tensor, quantile: Tens
         part, level = likelihood.select(rows).for_draws(local), quantile[rows].flatten(0, 1)
         points = list(x[:, rows].flatten(1, 2))
         shear = part.predict(points, level)
-        residuals = -part.residuals(points, quantile=level)[:, : shear.shape[1]]  # without the redshift's
+        residuals = -part.whiten(kernel.residual(shear, part.bins))
         both = torch.stack([shear, residuals.to(shear.dtype)], 1)
         return both.unflatten(0, (-1, len(local))).movedim(1, 3).flatten(3)
 
@@ -162,7 +167,9 @@ def draw_clusters(posterior: Posterior, rows: np.ndarray, draws: int = 1024) -> 
     """
     posterior = for_few_clusters(posterior)
     likelihood = _likelihood(posterior, rows)
-    populations = populations_of(posterior, likelihood, 64 if len(rows) <= 200 else 16)
+    populations = populations_of(
+        posterior, likelihood, (64 if len(rows) <= 200 else 16) // _thrift(likelihood)
+    )
     rng, count = np.random.default_rng(posterior.config.seed), populations.count
     levels = torch.from_numpy(rng.uniform(1e-6, 1 - 1e-6, (3, len(rows), count, -(-draws // count))))
     points = _resample(likelihood, populations, levels[:2])
@@ -247,12 +254,14 @@ def predictive_check(posterior: Posterior) -> PredictiveCheck:
     """
     posterior, catalog = for_few_clusters(posterior), posterior.catalog
     bins, index = np.count_nonzero(catalog.used, axis=1), np.flatnonzero(catalog.has_profile)
-    sample = index[sample_rows(len(index), max(_MOST_BINS // catalog.radius.shape[1], 40))]
+    # Any one draw of any random sample makes a valid test, so thrift costs only some power.
+    thrift = _thrift(_likelihood(posterior, index[:1]))
+    sample = index[sample_rows(len(index), max(_MOST_BINS // min(thrift, 2) // catalog.radius.shape[1], 40))]
     others = sample[:0]
     if len(sample) < len(index):
-        others = np.setdiff1d(_suspects(posterior, index, bins), sample)
+        others = np.sort(_suspects(posterior, np.setdiff1d(index, sample), bins))
     rows, n = np.r_[sample, others], len(sample)
-    draws = draw_clusters(posterior, rows, 256 if len(rows) <= 200 else 32)
+    draws = draw_clusters(posterior, rows, (256 if len(rows) <= 200 else 32) // thrift)
 
     chi_square = np.square(draws.residuals).sum(1)
     tails = chdtrc(bins[rows, None], chi_square)

@@ -91,3 +91,13 @@ def test_padding_counts_for_nothing_and_calls_agree(posterior):
     assert len(check.residuals) == posterior.catalog.n_bins == check.worst.bins.sum()
     assert check.findings == predictive_check(posterior).findings
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_thrifty_check_of_miscentred_clusters_is_still_calibrated(posterior):
+    config = {"effects": {"miscentring": {"fraction": 0.4, "scale_mpc": 0.3}}}
+    simulation = pyhier.simulate("lsst", 400, seed=5, config=config)
+    offset = replace(posterior, config=pyhier.load_config(posterior.config, **config))
+    check = predictive_check(under_the_truth(offset, simulation))
+    assert check.passed and check.residuals.shape[1] == 8
+    assert stats.kstest(check.residuals[:, 0], "norm").pvalue > 0.002
+    assert stats.kstest(check.cluster_p_values[:, 0], "uniform").pvalue > 0.002
