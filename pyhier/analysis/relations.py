@@ -102,6 +102,35 @@ def _notes(posterior: Posterior, y: str, on: tuple[str, ...]) -> tuple[str, ...]
     return tuple(notes)
 
 
+def _default_on(components: Sequence[str], y: str) -> list[str]:
+    if y == "lnc" or y not in COMPONENTS:
+        return [name for name in components if name in ("lnM", "ln1pz")]
+    if y == "lnM" and (observables := [name for name in components if name not in COMPONENTS]):
+        return observables + ["ln1pz"] * ("ln1pz" in components)
+    return [name for name in components if name != y]
+
+
+def _pivots(posterior: Posterior, on: tuple[str, ...], given: Mapping[str, float]) -> dict[str, float]:
+    """By component, from logarithms or plain values."""
+    plain = {"z": "ln1pz", "z_lens": "ln1pz"} | {f"{x}{posterior.mass_definition}": f"ln{x}" for x in "Mc"}
+    plain |= {name.removeprefix("ln"): name for name in posterior.components if name != "ln1pz"}
+    pivots: dict[str, float] = {}
+    for key, value in given.items():
+        name = key if key in posterior.components else plain.get(key, key)
+        if name not in on:
+            raise InputError(f"a pivot for {key} was given, but the relation is on {', '.join(on)}")
+        if name in pivots:
+            raise InputError(f"the pivot for {name} is given twice")
+        if not np.isfinite(value):
+            raise InputError(f"the pivot for {key} must be finite")
+        if name != key and (value < 0 if name == "ln1pz" else value <= 0):
+            raise InputError(
+                f"the pivot for {key} is a plain value, not a logarithm, and cannot be {value:g}"
+            )
+        pivots[name] = float(value if name == key else np.log1p(value) if name == "ln1pz" else np.log(value))
+    return pivots
+
+
 def relation(
     posterior: Posterior,
     y: str = "lnc",
@@ -116,10 +145,11 @@ def relation(
     y
         The component to predict.
     on
-        Those taken as exactly known. By default lnM and ln1pz for lnc or an observable, and else all
-        the others.
+        Those taken as exactly known. By default lnM and ln1pz for lnc or an observable; the observables
+        and ln1pz for lnM, if the run has any; and else all the others.
     pivots
-        Where to quote the normalisation, in logarithms. By default, the population's mean to 2 decimals.
+        Where to quote the normalisation: logarithms such as ``lnM``, or plain values such as ``M``, ``c``,
+        ``z`` and ``richness``. By default, the population's mean logarithm to 2 decimals.
 
     Raises
     ------
@@ -128,19 +158,13 @@ def relation(
     """
     components = posterior.components
     if on is None:
-        follows = y == "lnc" or y not in COMPONENTS
-        on = [name for name in components if (name in ("lnM", "ln1pz") if follows else name != y)]
+        on = _default_on(components, y)
     names = (on,) if isinstance(on, str) else tuple(on)
     target, *given = positions(components, [y, *names])
     notes = _notes(posterior, y, names)
     mu, sigma = posterior.population()
     chosen = {name: round(float(mu[:, i].mean()), 2) for name, i in zip(names, given, strict=True)}
-    for name, value in (pivots or {}).items():
-        if name not in names:
-            raise InputError(f"a pivot for {name} was given, but the relation is on {', '.join(names)}")
-        if not np.isfinite(value):
-            raise InputError(f"the pivot for {name} must be finite")
-        chosen[name] = float(value)
+    chosen |= _pivots(posterior, names, pivots or {})
     cross = sigma[:, given, target]
     slopes = regress(sigma, given)[..., target]
     alpha = mu[:, target] - (slopes * mu[:, given]).sum(1)

@@ -71,3 +71,18 @@ assert cosmology.current_cosmo is None and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"HOME": str(tmp_path)}, check=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_mass_is_predicted_from_the_observables_if_there_are_any(fit, four_components):
+    assert pyhier.relation(four_components, "lnM").on == ("lnT", "ln1pz")
+    assert pyhier.relation(fit, "lnM").on == ("lnc", "ln1pz")
+
+
+def test_pivots_as_plain_values(four_components):
+    found = pyhier.relation(four_components, "lnM", pivots={"T": 4, "z": 0})
+    assert found.pivots == pytest.approx({"lnT": np.log(4), "ln1pz": 0})
+    for name in "M", "M200c":
+        assert pyhier.relation(four_components, pivots={name: 3e14}).pivots["lnM"] == np.log(3e14)
+    for pivots in {"M": 0}, {"z": -0.5}, {"M500c": 3e14}, {"M": 3e14, "lnM": 33}:
+        with pytest.raises(pyhier.InputError, match="pivot"):
+            pyhier.relation(four_components, pivots=pivots)
