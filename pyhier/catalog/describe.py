@@ -7,6 +7,12 @@ from pyhier.catalog.plausibility import cross_shear_test
 from pyhier.catalog.table import listing
 from pyhier.lensing.cosmology import Cosmology
 
+_ONE_PLANE = (
+    "Each z_source is treated as a single source plane. If it is the mean of a broad distribution, the "
+    "masses will be too low: give instead the columns beta and beta2 (the means of D_ls/D_s and of its "
+    "square), or N(z) in [catalog.nz]."
+)
+
 
 def describe(catalog: Catalog, cosmology: Cosmology) -> str:
     """Say which columns and units were used, what was dropped, and how strong the signal is.
@@ -54,7 +60,8 @@ def describe(catalog: Catalog, cosmology: Cosmology) -> str:
         facts["cross shear"] = f"chi-square {test[0]:.2f} per bin over {test[1]:,} bins, {verdict}"
     facts |= _properties(catalog, cosmology)
     lines = [catalog.origin, *(f"  {name:<16} {text}" for name, text in facts.items())]
-    for title, entries in ("Columns", catalog.reading), ("Notes", catalog.notes):
+    notes = [*catalog.notes, *[_ONE_PLANE] * (catalog.z_source is not None)]
+    for title, entries in ("Columns", catalog.reading), ("Notes", notes):
         lines += ["", title, *(f"  {entry}" for entry in entries)] if entries else []
     return "\n".join(lines)
 

@@ -11,6 +11,7 @@ from pyhier.model.population import Population, Populations
 from pyhier.model.team import Team
 
 _ABSURD = 14.0  # sd of chi^2: for eight bins, one chance in 10^10
+_VAGUE_LNC = 0.35  # posterior sd of mu_lnc: a factor of 2 each way, at 95%
 
 
 def _on_priors(posterior: Posterior, population: Population) -> list[str]:
@@ -25,10 +26,20 @@ def _on_priors(posterior: Posterior, population: Population) -> list[str]:
             and abs(parameter.mean - mean) < 1.5 * width
         ):
             loose.append(name)
-    notes = [f"The prior dominates {', '.join(loose)}: the data narrow it by less than a fifth."] * bool(
-        loose
-    )
+    narrowed = f"the data narrow {'it' if len(loose) == 1 else 'them'} by less than a fifth"
+    notes = [f"The prior dominates {', '.join(loose)}: {narrowed}."] * bool(loose)
     return notes + [f"The data pull {', '.join(strained)} over 3 sd from the prior's mean."] * bool(strained)
+
+
+def _on_concentration(posterior: Posterior) -> list[str]:
+    mean = posterior.parameters.get("mu_lnc")
+    if posterior.config.population.concentration != "free" or mean is None or mean.sd <= _VAGUE_LNC:
+        return []
+    return [
+        f"The data hardly constrain the mean concentration (mu_lnc has an sd of {mean.sd:.2f}), so it leans "
+        "on its prior, and the masses may too. To hold it at a published relation, set "
+        'concentration = "diemer15" in [population].'
+    ]
 
 
 def _misfits(posterior: Posterior, likelihood: ShearLikelihood, centre: Populations) -> list[str]:
@@ -59,7 +70,7 @@ def remarks(
     if team.count(len(likelihood)) < 3:
         notes.append("With so few clusters, the prior dominates the population's posterior.")
     else:
-        notes += _on_priors(posterior, population)
+        notes += _on_priors(posterior, population) + _on_concentration(posterior)
     critical = likelihood.bins.critical
     if count := team.count(0 if critical is None else int(critical.count_nonzero())):
         notes.append(f"Bins with a precise |g| above 2: {count:,}. Each is given an error of 0.005 on 1/g.")
