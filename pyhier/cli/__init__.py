@@ -1,6 +1,7 @@
 """The command line: parse, call the public API, print."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def main() -> None:
     # Importing torch and astropy makes a million objects that live for ever. Scanning them again and
     # again, and once more at exit, takes a fifth of a small fit's time.
     gc.set_threshold(200_000, 50, 100)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a cluster's name may not fit the encoding
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -4,10 +4,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 UNTRUSTED = 3
+_FIRST = ("fit", "check", "report", "relation", "predict", "compare", "simulate")  # in the help
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(dict.fromkeys([*_FIRST, *super().list_commands(ctx)]))
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE.toml", help="Settings; options take precedence.")

@@ -20,12 +20,14 @@ def simulate(
     """Simulate a catalogue under the config's model, and write its true values beside it."""
     import pyhier
     from pyhier.model.simulation import output_paths
+    from pyhier.report.words import simulated
 
     settings = pyhier.load_config(config, **given(seed=seed))
     output_paths(out)
     simulation = pyhier.simulate(preset, n, config=settings)
     catalog, clusters, parameters = simulation.write(out)
     print(f"Wrote {len(simulation.clusters['lnM']):,} simulated clusters to {catalog}.")
+    print(simulated(settings))
     print(f"Their true values are in {clusters}, and the population's in {parameters}.")
 
 

@@ -61,6 +61,9 @@ def fit(
         list[str] | None,
         Option(metavar="NAME", help="A further observable, such as richness. Repeat for more."),
     ] = None,
+    mass_definition: Annotated[
+        str | None, Option(metavar="NAME", help="Such as 500c, 200m or vir. Default: 200c.")
+    ] = None,
     chains: Annotated[int | None, Option(help="NUTS chains. Default: 4.")] = None,
     warmup: Annotated[int | None, Option(help="NUTS warm-up draws for each chain.")] = None,
     target_accept: Annotated[float | None, Option(help="NUTS target acceptance rate.")] = None,
@@ -83,6 +86,7 @@ def fit(
         device=device,
         nuts=nuts,
         catalog=given(observables=observable),
+        model=given(mass_definition=mass_definition),
     )
     settings = settings_for(catalog, config, out, resume, options)
     if nuts and settings.method != "nuts":

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from pyhier.cli.analysis.shared import warn_of_shape
 from pyhier.cli.app import UNTRUSTED, app
 from pyhier.errors import InputError
 
@@ -35,6 +36,7 @@ def report(
     print(f"Wrote {out}" + (f", and its figures to {figures}" if figures else ""))
     for name, reason in failures.items():
         print(f"warning: {name} could not be made: {reason}", file=sys.stderr)
+    warn_of_shape(posterior, run)
     if not posterior.trusted:
         print("NOT TRUSTED.", *posterior.advice)
         raise typer.Exit(UNTRUSTED)

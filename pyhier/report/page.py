@@ -36,6 +36,7 @@ _CHECKS = {
     "bfmi": "Lowest energy mixing of a chain",
     "quadrature_error": "Shift under a finer rule, in posterior sd",
     "missed_peak": "Sign of a second peak in a cluster",
+    "narrowest_width": "Least ratio of a parameter's sd to that from the curvature at the mode",
     "cluster_nodes": "Fewest effective nodes behind a cluster",
 }
 
@@ -67,8 +68,12 @@ def _relations(posterior: Posterior) -> dict[str, dict[str, Any]]:
     tables = {}
     for name in ["c"] * free + list(posterior.catalog.observables):
         fit = fitted_relation(posterior, f"ln{name}")
-        summary = fit.summary()
+        summary: dict[str, Any] = fit.summary()
         del summary["alpha"]
+        # The fit's own summaries come from its weighted draws, and would differ in the last digit.
+        own = {f"slope_{x}": f"slope_{fit.y}_{x}" for x in fit.on} | {"scatter": f"scatter_{fit.y}"}
+        if set(own.values()) <= set(posterior.parameters):
+            summary |= {key: posterior.parameters[parameter] for key, parameter in own.items()}
         tables[name] = {"pivots": fit.pivots, "coefficients": summary}
     return tables
 
@@ -118,6 +123,7 @@ def _render(posterior: Posterior, gallery: Gallery) -> str:
         config_path=shlex.quote(str(posterior.path / "config.toml")) if posterior.path else "config.toml",
         version=__version__,
         lensed=int(posterior.catalog.has_profile.sum()),
+        misfit=words.misfit(posterior),
         statement=words.statement(posterior),
         meanings=words.meanings(posterior) | _CHECKS,
         priors=_unless_it_fails(lambda: _priors(posterior), "priors", gallery) or {},

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pyhier.config import Config
 from pyhier.inference.posterior import Posterior
 from pyhier.lensing.literature import PUBLISHED
 
@@ -22,6 +23,13 @@ _SHARED = {
     "lensing_mass_redshift_slope": "slope of ln(bias) on ln(1+z)",
 }
 _PARTS = {"weight": "share of", "offset": "offset in ln M of", "width": "sd in ln M of"}
+
+
+def misfit(posterior: Posterior) -> str:
+    """What to say in place of "trusted" where the population's shape is wrong. Otherwise empty."""
+    if posterior.trusted and posterior.shape and not posterior.shape.passed:
+        return "The computation passed its checks, but the model does not describe these clusters."
+    return ""
 
 
 def meanings(posterior: Posterior) -> dict[str, str]:
@@ -57,9 +65,9 @@ def _settings(table: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} {_setting(value)}" for key, value in table.items())
 
 
-def _selection(posterior: Posterior) -> str:
-    if (cut := posterior.config.selection) is None:
-        return "none modelled"
+def _selection(config: Config) -> str:
+    if (cut := config.selection) is None:
+        return ""
     pairs = zip(np.atleast_1d(cut.threshold), cut.redshifts, strict=False)
     limit = ", ".join(f"{value:g} at z = {z:g}" for value, z in pairs) or _setting(cut.threshold)
     edge = f", over a width of {cut.width:g} in its logarithm" if cut.width else ""
@@ -92,5 +100,16 @@ def statement(posterior: Posterior) -> dict[str, str]:
         "Masses": shapes[population.shape],
         "Concentration": f"held at {held}, with free scatter" if held else "a free power law with scatter",
         **({"Observables": ", ".join(catalog.observables)} if catalog.observables else {}),
-        "Selection": _selection(posterior),
+        "Selection": _selection(config) or "none modelled",
     }
+
+
+def simulated(config: Config) -> str:
+    """What a simulation under ``config`` has beyond its preset's haloes and noise, in one line."""
+    parts = {
+        "Effects": ", ".join(config.effects),
+        "Observables": ", ".join((config.simulate or {}).get("observables", ())),
+        "Selection": _selection(config),
+    }
+    line = " ".join(f"{topic}: {text or 'none'}." for topic, text in parts.items())
+    return line if any(parts.values()) else f"{line} To add them, use --config, as with configs/euclid.toml."

@@ -139,6 +139,10 @@ def fit(
         else:
             posterior = _infer(share, whole, callback, stack)
     if report and whole is not None and posterior.path is not None:
+        if callback:
+            from pyhier.inference.job import Progress
+
+            callback(Progress("Writing the report", None, {}))
         _write_report(posterior, posterior.path)
     return posterior
 

@@ -1,6 +1,8 @@
+import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import pyhier
 from pyhier.catalog import read_table
 from pyhier.cli import run
+from pyhier.inference.posterior import ShapeCheck
 from pyhier.run import store
 
 
@@ -58,7 +61,7 @@ def test_predict_from_profiles(command, fit, tmp_path):
     [
         (["relation", "--y", "lnM", "--on", "lnc", "--pivot", "lnc=1"], 4, "slope_lnc (lnc - 1)"),
         (["relation"], 5, "Duffy"),
-        (["single", "--concentration", "duffy08"], 24, "upper limits"),
+        (["single", "--concentration", "duffy08"], 24, "upper limit: M < "),
         (["shrinkage", "--variance", "1", "--variance", "0.1"], 48, "fitted variance"),
         (["sensitivity", "--prior", "lnM.mu_mean=33,lnc.mu_mean=0.5"], 1, "reweighted"),
     ],
@@ -111,3 +114,22 @@ def test_compare(command, fit, doubtful, tmp_path):
     status, text = command("compare", fit.path, doubtful, "--plot", tmp_path / "corner.pdf")
     assert status == 3 and "NOT TRUSTED" in text
     assert (tmp_path / "corner.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_compare_with_the_truth(command, fit, doubtful, tmp_path):
+    p, truth = fit.parameters["mu_lnM"], tmp_path / "mock.truth.json"
+    truth.write_text(json.dumps({"parameters": {"mu_lnM": p.mean - 2 * p.sd, "boost_amplitude": 0.1}}))
+    status, text = command("compare", fit.path, truth)
+    assert status == 0 and text.splitlines()[1].endswith("+2.0") and "did not fit boost_amplitude" in text
+    assert command("compare", doubtful, truth)[0] == 3
+    assert command("compare", fit.path, truth, "--plot", tmp_path / "corner.pdf")[0] == 2
+    for wrong in fit.path / "summary.json", tmp_path / "absent.json":
+        assert command("compare", fit.path, wrong)[0] == 2
+
+
+def test_a_wrong_shape_is_a_warning(command, fit, tmp_path):
+    folder = shutil.copytree(fit.path, tmp_path / "skewed")
+    store.save(replace(fit, shape=ShapeCheck(False, 1e-5, 3.0, "mu_lnM", "skewed", "Mix.")), folder)
+    for arguments in ["relation", folder], ["compare", fit.path, folder]:
+        status, text = command(*arguments)
+        assert status == 0 and text.count("the model does not describe these clusters") == 1

@@ -10,7 +10,7 @@ import pyhier
 from pyhier import cli
 from pyhier.inference.posterior import ShapeCheck
 from pyhier.report import figures, gallery
-from pyhier.report.page import write_report
+from pyhier.report.page import _CHECKS, _relations, write_report
 
 PLAIN = set(figures.__all__) - {"mass_distribution", "observables"}
 
@@ -96,7 +96,10 @@ def test_observables_effects_and_another_mass_definition(proxied, tmp_path):
     wrong = ShapeCheck(False, 1e-5, 3.0, "mu_lnM", "the masses are skewed", "Try a mixture.")
     page = whole_page(replace(proxied, shape=wrong), tmp_path)
     top = page.text[: page.text.index("The model Profile")]
-    assert wrong.text() in top
+    assert f"the model does not describe these clusters. {wrong.text()}" in top
+    assert "Trusted." not in page.text
+    assert set(proxied.checks) <= set(_CHECKS)
+    assert f"{proxied.parameters['mu_lnM'].ess:,.0f} mu_lnc" in page.text
     assert proxied.describes in top
     assert "200c" not in page.text
     for words in (
@@ -148,3 +151,11 @@ def test_a_failure_loses_only_its_own_part(posterior, few_figures, tmp_path, mon
 def test_bad_usage_is_refused(run, capsys, arguments, words):
     assert cli.run(["report", *(argument.format(run=run) for argument in arguments)]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_slope_is_the_same_in_both_tables(proxied):
+    assert _relations(proxied)["T"]["coefficients"]["slope_lnM"] == proxied.parameters["slope_lnT_lnM"]
+
+
+def test_a_figure_shows_in_a_notebook(posterior):
+    assert figures.style.new_figure(1, 1, posterior)._repr_png_().startswith(b"\x89PNG")

@@ -16,7 +16,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def test_the_built_in_sample_is_trusted_and_each_run_gets_a_folder(tmp_path, capsys):
     assert run(["fit", "--no-report"]) == run(["fit", "--no-report", "--ess", "100"]) == 0
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("simulated", "Trusted", "rho_lnc_ln1pz"))
+    assert all(word in printed for word in ("simulated", "Trusted", "rho_lnc_ln1pz", "clusters.ecsv"))
+    assert "report.html" not in printed
+    assert 'concentration = "diemer15"' in printed
     assert len(list(tmp_path.glob("runs/sample-*/summary.json"))) == 2
 
 
@@ -24,8 +26,11 @@ def test_simulate_check_and_fit_with_options_over_the_config(tmp_path, capsys):
     (tmp_path / "my.toml").write_text("ess = 300\nseed = 4\n[cosmology]\nH0 = 67\n[simulate]\nbins = 5\n")
     assert run(["simulate", "--preset", "lsst", "-n", "20", "--out", "mock.fits", "--config", "my.toml"]) == 0
     assert run(["check", "mock.fits"]) == 0
-    assert run(["fit", "mock.fits", "--config", "my.toml", "--seed", "9", "--out", "run", "--no-report"]) == 0
-    assert "20 clusters, 100 bins" in capsys.readouterr().out
+    options = ["--seed", "9", "--mass-definition", "500c", "--out", "run", "--no-report"]
+    assert run(["fit", "mock.fits", "--config", "my.toml", *options]) == 0
+    printed = capsys.readouterr().out
+    for words in "Effects: none.", "single source plane", "20 clusters, 100 bins", "M500c / 1e14 Msun":
+        assert words in printed
     config = pyhier.load("run").config
     assert (config.ess, config.seed, config.cosmology.H0) == (300, 9, 67)
     assert config.catalog.path == str(tmp_path / "mock.fits")
@@ -49,6 +54,7 @@ def test_a_failed_check_writes_the_results_and_exits_3(tmp_path, capsys, monkeyp
         ("fit --chains 1", "", "nuts.chains = 1"),
         ("fit --device cuda:99", "", "no such GPU"),
         ("fit --chains 8", "", "needs --method nuts"),
+        ("fit --mass-definition 500", "", "unknown mass definition"),
         ("fit --device tpu", "", "device"),
         ("fit --resume", "", "needs --out"),
         ("fit --resume --out nowhere", "", "no run to resume"),
@@ -90,3 +96,9 @@ def test_a_command_imports_only_what_it_needs(arguments, unwanted):
         ).stdout.split()
     )
     assert "typer" in loaded and not loaded & unwanted
+
+
+def test_the_help_leads_with_fit_and_lists_only_real_commands(capsys):
+    assert run(["--help"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.partition("Commands:\n")[2].splitlines()]
+    assert (names[:2], len(names)) == (["fit", "check"], 11)

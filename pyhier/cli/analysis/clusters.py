@@ -67,11 +67,13 @@ def single(
 
     The priors are flat in the logarithms: by default over 1e13 to 1e16 Msun, and c from 1 to 20.
     """
+    from pyhier.report.terminal import cluster_lines
+
     posterior = open_run(run, allow_untrusted, out)
     options = given(mass_range=mass_range, concentration_range=concentration_range, detection=detection)
     fits = analysis.single_fits(posterior, concentration, **options)
     limits = f"{fits['upper_limit'].sum():,} of {len(fits['upper_limit']):,} clusters are upper limits."
-    print(*fits.notes, limits, sep="\n")
+    print(*cluster_lines(fits.columns, fits.mass_definition), *fits.notes, limits, sep="\n")
     try:
         ratio = analysis.mass_ratio(posterior, fits)
         print(f"Hierarchical over single mass: {ratio.value:.3f} +- {ratio.error:.3f} for the rest.")

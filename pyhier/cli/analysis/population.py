@@ -1,10 +1,11 @@
 """`pyhier relation`, `stack`, `sensitivity` and `compare`: results for the population."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from pyhier import analysis
 from pyhier.cli.analysis.shared import (
@@ -15,6 +16,7 @@ from pyhier.cli.analysis.shared import (
     check_not_input,
     finish,
     open_run,
+    warn_of_shape,
 )
 from pyhier.cli.app import UNTRUSTED, app
 from pyhier.errors import InputError
@@ -45,22 +47,35 @@ def _print_published(posterior: "Posterior", found: "Relation") -> None:
 @app.command()
 def relation(
     run: Run,
-    y: Annotated[str, Option("--y", metavar="NAME", help="The component to predict.")] = "lnc",
+    y: Annotated[str, Option("--y", metavar="NAME", help="The quantity to predict.")] = "lnc",
     on: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Repeat for more. Default: lnM and ln1pz; for those, the rest."),
+        list[str] | None, Option(metavar="NAME", help="A quantity to predict it from. Repeat for more.")
     ] = None,
-    pivot: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Default: the mean.")] = None,
+    pivot: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUE",
+            help="Where to quote the normalisation, such as M=3e14, z=0.3, richness=40 or lnM=33.3. "
+            "Repeat for more. Default: the population's mean.",
+        ),
+    ] = None,
     out: OptionalOut = None,
     allow_untrusted: AllowUntrusted = False,
 ) -> None:
-    """The scaling relation of one component on others."""
+    """The scaling relation of one quantity on others.
+
+    The quantities are lnM, lnc, ln1pz, which is ln(1+z), and each observable's logarithm, such as lnrichness.
+
+    \b
+    Without --on:
+      lnc or an observable  is predicted from lnM and ln1pz
+      lnM                   from the observables (or with none, lnc) and ln1pz
+      ln1pz                 from all the others
+    """
     import numpy as np
 
     posterior = open_run(run, allow_untrusted, out)
-    found = analysis.relation(
-        posterior, y, on or None, pivots=assignments(pivot or (), "--pivot", "lnM=32.2")
-    )
+    found = analysis.relation(posterior, y, on or None, pivots=assignments(pivot or (), "--pivot", "M=3e14"))
     print(found.text())
     free = posterior.config.population.concentration == "free"
     if free and y == "lnc" and set(found.on) - {"ln1pz"} == {"lnM"}:
@@ -111,10 +126,22 @@ def sensitivity(
     finish(posterior, columns, out, result.trusted and posterior.trusted)
 
 
+def _compare_with_truth(run: Path, truth: Path) -> None:
+    from pyhier.analysis.truth import truth_table
+    from pyhier.run.store import load
+
+    posterior = load(run)
+    print(truth_table(posterior, truth))
+    warn_of_shape(posterior, run)
+    if not posterior.trusted:
+        print("NOT TRUSTED.", *posterior.advice, file=sys.stderr)
+        raise typer.Exit(UNTRUSTED)
+
+
 @app.command()
 def compare(
     a: Run,
-    b: Run,
+    b: Annotated[Path, Argument(help="Another run, or the NAME.truth.json of a simulation.")],
     plot: Annotated[Path | None, Option(metavar="FILE", help="A corner plot: .pdf, .png or .svg.")] = None,
     different_models: Annotated[
         bool, Option("--different-models", help="Allow runs that cannot be cross-validated.")
@@ -122,10 +149,16 @@ def compare(
 ) -> None:
     """Say whether two runs give the same posterior, or which of two models predicts the clusters better.
 
+    Given a simulation's truth, show how far the run's parameters are from it.
+
     Exits with 3 if a run is not trusted, or if two runs that are not cross-validated disagree.
     """
     from pyhier.run.store import load
 
+    if b.suffix.lower() == ".json" and not b.is_dir():
+        if plot is not None:
+            raise InputError("--plot needs two runs")
+        return _compare_with_truth(a, b)
     runs = load(a), load(b)
     if plot is not None:
         if plot.suffix.lower() not in _PLOT_FORMATS:
@@ -136,6 +169,8 @@ def compare(
             raise InputError(f"cannot write {plot}: it is a folder, or its folder does not exist")
         check_not_input(plot, runs)
     result = analysis.compare(*runs, different_models=different_models)
+    for posterior, path in zip(runs, (a, b), strict=True):
+        warn_of_shape(posterior, path)
     print(result.text())
     if plot is not None:
         from pyhier.atomic import atomic_write

@@ -45,6 +45,14 @@ def check_not_input(
             raise InputError(f"{out} is an input or part of one, and would be replaced; choose another name")
 
 
+def warn_of_shape(posterior: "Posterior", run: Path) -> None:
+    """A run whose population has the wrong shape can be used, but never in silence."""
+    from pyhier.report.words import misfit
+
+    if posterior.shape and not posterior.shape.passed:
+        print(f"warning: {run}:", *filter(None, (misfit(posterior), posterior.shape.text())), file=sys.stderr)
+
+
 def open_run(run: Path, allow_untrusted: bool, out: Path | None, *inputs: Path | None) -> "Posterior":
     """The run, once it is known that it may be used and that ``out`` may be written."""
     from pyhier.catalog import check_writable
@@ -60,6 +68,7 @@ def open_run(run: Path, allow_untrusted: bool, out: Path | None, *inputs: Path |
     if out is not None:
         check_writable(out)
         check_not_input(out, [posterior], inputs)
+    warn_of_shape(posterior, run)
     return posterior
 
 

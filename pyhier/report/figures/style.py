@@ -1,5 +1,6 @@
 """What the figures share: colours, labels and empty axes. Nothing here touches pyplot or rcParams."""
 
+import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -91,9 +92,17 @@ def p_value(p: float, equals: str = "") -> str:
     return "< 0.0001" if p < 1e-4 else f"{equals}{p:#.2g}"
 
 
+class _NotebookFigure(Figure):
+    """Without pyplot, a notebook shows a plain figure as text."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=120)
+        return buffer.getvalue()
+
+
 def new_figure(width: float, height: float, *posteriors: Posterior) -> Figure:
     """An empty figure. That of an untrusted fit says so, because figures travel without their page."""
-    figure = Figure((width, height), facecolor="white")
+    figure = _NotebookFigure((width, height), facecolor="white")
     figure.set_layout_engine("none")
     if not all(posterior.trusted for posterior in posteriors):
         warning = "NOT TRUSTED" if len(posteriors) == 1 else "Includes a fit that is NOT TRUSTED"
