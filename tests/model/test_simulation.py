@@ -1,6 +1,5 @@
 import importlib
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -236,12 +235,12 @@ def test_impossible_models_are_refused(config, changes, words):
         pyhier.simulate(config=config, **changes)
 
 
-@pytest.mark.parametrize("preset", ["euclid", "lsst"])
-def test_the_command_simulates_a_survey_config_with_its_richness(preset, tmp_path):
-    text = (ROOT / "configs" / f"{preset}.toml").read_text()
-    head, mark, tail = text.partition("# [simulate.observables")
-    (path := tmp_path / "config.toml").write_text(head + re.sub("(?m)^# ?", "", mark + tail))
+def test_the_command_simulates_a_survey_config_with_its_richness(tmp_path, capsys):
+    path = ROOT / "configs" / "euclid-richness.toml"
+    assert pyhier.load_config(path).effects == pyhier.load_config(path.with_name("euclid.toml")).effects
     assert cli.run(["simulate", "--config", str(path), "-n", "50", "--out", str(tmp_path / "mock.csv")]) == 0
+    said = "lensing_mass. Observables: richness. Selection: measured richness above 20."
+    assert said in capsys.readouterr().out
     catalog = pyhier.read_catalog(tmp_path / "mock.csv", path)
     assert (len(catalog), catalog.radius_min.shape) == (50, (50, 8))
     assert catalog.observed.min() > np.log(20)
