@@ -25,6 +25,12 @@ REDSHIFTS = {
     "redshift_errors": ("30 clusters, redshift errors of 0.04 (1 + z)", 0.04),
 }
 PRECISE = {"n": 36, "seed": 3, "source_density": 50, "ln_mass": 33.6, "radii": (0.35, 3.0)}
+# Fewer clusters say almost nothing of a selected sample's parent. A held relation has higher concentrations.
+CHANGES = {
+    "selection": {"n": 200},
+    "smooth_selection": {"n": 200},
+    "held_concentration": {"radii": (0.6, 3.0)},
+}
 GROUPS = {"effects": [*mocks.EFFECTS, "all"], "populations": mocks.POPULATIONS}
 
 
@@ -41,8 +47,7 @@ def sample(name, folder):
         columns = pyhier.simulate("euclid", 30, seed=3, z_lens_err=error, **SURVEY).columns
     else:
         if name in mocks.POPULATIONS:
-            # Fewer clusters than this say almost nothing of the parent of a selected sample.
-            mock = mocks.population(name, **PRECISE | ({"n": 200} if "selection" in name else {}))
+            mock = mocks.population(name, **PRECISE | CHANGES.get(name, {}))
         else:
             mock = mocks.systematics(name.split("+"), folder=folder, **PRECISE)
         return name, mock.columns, mock.config, next(iter(mock.ignored.values()), None)

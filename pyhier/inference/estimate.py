@@ -35,12 +35,11 @@ class Draws(NamedTuple):
         estimates = {name: value.numpy() for name, value in zip(("mean", "sd", "ess"), moments, strict=True)}
         return cls(u[None, index], {"lp": log_density[None, index].numpy()}, estimates)
 
-    def thinned(self, count: int, along: int | None = None) -> Tensor:
-        """Evenly spaced draws or, to cover one parameter evenly, those at its evenly spaced ranks."""
+    def thinned(self, count: int) -> Tensor:
+        """Evenly spaced draws."""
         flat = self.u.flatten(0, 1)
         count = min(count, len(flat))
-        index = (2 * torch.arange(count) + 1) * len(flat) // (2 * count)
-        return flat[index if along is None else flat[:, along].argsort(stable=True)[index]]
+        return flat[(2 * torch.arange(count) + 1) * len(flat) // (2 * count)]
 
     def named(self, population: Population) -> tuple[dict[str, np.ndarray], dict[str, Parameter]]:
         values = population.parameters(self.u).permute(2, 0, 1).contiguous().numpy()

@@ -10,6 +10,7 @@ from pyhier.inference import checks, nuts, validation
 from pyhier.inference.estimate import Draws, Estimate, summarise_guide, try_guide
 from pyhier.inference.flow import Flow
 from pyhier.inference.guide import Guide, Schedule, fit_guide
+from pyhier.inference.herding import representatives
 from pyhier.inference.importance import ImportanceSampler
 from pyhier.inference.job import Job, seeded
 from pyhier.inference.mode import find_mode
@@ -26,7 +27,7 @@ _MARGIN = 0.6  # refine to this share of the tolerance, so that the check on fre
 _MOST_ROUNDS = 4
 _GUIDE_DRAWS = 600
 _LARGE = 30_000  # clusters beyond which the posterior is so nearly Gaussian that few particles serve
-_NUTS_ESS_TO_COMPILE = 1500
+_NUTS_ESS_TO_COMPILE, _PAPERS_SIZE = 300, 9  # with more parameters, even the warm-up repays a compile
 
 
 class Target:
@@ -119,7 +120,8 @@ def _weighted_draws(sampler: ImportanceSampler, population: Population) -> Draws
 def _run_nuts(target: Target, pilot: Draws, config: Config, job: Job, name: str) -> nuts.Chains:
     whitening, device = Warp.fitted(pilot.u[0]), target.marginal.device
     alone = job.team.size == 1 and device.type == "cpu"
-    worthwhile = config.ess >= _NUTS_ESS_TO_COMPILE and target.count < _LARGE
+    slow = config.ess >= _NUTS_ESS_TO_COMPILE or target.population.size > _PAPERS_SIZE
+    worthwhile = slow and target.count < _LARGE
     wanted = worthwhile if config.compile == "auto" else config.compile
     wanted &= target.marginal.likelihood.shared.groups == 1  # sorting clusters by survey cannot be traced
     plan = nuts.Plan(
@@ -173,11 +175,11 @@ def fit_integrated(likelihood: ShearLikelihood, population: Population, config: 
 
     ratios = job.step("guide-check", lambda: try_guide(target.log_density, guide, _GUIDE_DRAWS)[2])
     job.report("Summarising the clusters")
-    u = draws.thinned(clusters.draws_for(target.count), population.scatters[:2][-1])
-    populations = population.at(u - u.mean(0) + draws.u.mean((0, 1)))
+    u = representatives(population, draws.thinned(4000), clusters.draws_for(target.count))
+    populations = population.at(u)
     central = likelihood.at(populations.local.mean(0))
     site, missed = sites.look_again(central, populations.to(likelihood.device).average(), target.site)
-    table, fewest = clusters.summarise(likelihood, site, populations, target.count >= clusters.POOLED_FROM)
+    table, fewest = clusters.summarise(likelihood, site, populations, target.count)
     verdict |= checks.of_width(float((draws.thinned(4000).std(0) / target.narrowest).min()))
     verdict |= checks.of_quadrature(
         error, tolerance, min(job.team.gather(fewest)), max(job.team.gather(missed))

@@ -12,6 +12,8 @@ import numpy as np
 from pyhier.catalog import Catalog
 from pyhier.config import Config
 
+LARGEST_SHIFT = 0.5  # of any mean, in sd, that another shape of population may cause
+
 
 def cluster_units(columns: Iterable[str]) -> dict[str, str]:
     """Of those columns that are masses, such as M500c_q50."""
@@ -43,10 +45,14 @@ class ShapeCheck(msgspec.Struct, frozen=True):
     advice: str
 
     def text(self) -> str:
-        evidence = f"p = {self.p_value:.2g}; other shapes move {self.parameter} most, by {self.shift:+.1f} sd"
-        if self.passed:
-            return f"The population's shape is adequate ({evidence})."
-        return f"THE POPULATION'S SHAPE IS WRONG: {self.feature} ({evidence}). {self.advice}"
+        chance, shift = (
+            f"p = {self.p_value:.2g}",
+            f"other shapes move {self.parameter} most, by {self.shift:+.1f} sd",
+        )
+        if not self.passed:
+            return f"THE POPULATION'S SHAPE IS WRONG: {self.feature} ({chance}; {shift}). {self.advice}"
+        why = f"no other fits much better, {chance}" if abs(self.shift) > LARGEST_SHIFT else shift
+        return f"The population's shape is adequate ({why})."
 
 
 class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -165,6 +171,8 @@ class Posterior:
 
     def __repr__(self) -> str:
         verdict = "trusted" if self.trusted else "NOT TRUSTED. " + " ".join(self.advice)
+        if self.trusted and self.shape and not self.shape.passed:
+            verdict = "the computation passed its checks, but the model does not describe them"
         width = max(map(len, self.parameters)) + 2
         rows = [f"  {name:{width}}{p.mean:10.4f} +- {p.sd:.4f}" for name, p in self.parameters.items()]
         return "\n".join(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyhier.inference.local import Expansion, derivatives
-from pyhier.inference.posterior import ShapeCheck
+from pyhier.inference.posterior import LARGEST_SHIFT, ShapeCheck
 from pyhier.model.chunks import each_chunk
 from pyhier.model.gaussian import Gaussian, Site, total
 from pyhier.model.likelihood import ShearLikelihood
@@ -20,8 +20,9 @@ from pyhier.model.population import Population, Populations
 from pyhier.model.series import contract
 from pyhier.model.team import Team
 
-LEVEL, LARGEST_SHIFT = 0.003, 0.5  # a shape fails below this p-value, if it also moves a mean by so many sd
+LEVEL = 0.003  # a shape fails below this p-value, if it also moves a mean by `LARGEST_SHIFT`
 _STEP = 0.1
+_CROWD, _CROWDED_SHARE = 6, 0.03  # clusters just above an edge, and as many missing below it
 _PRIOR_SD = 0.3  # of each perturbation, in units of its own rms
 
 _MIXTURE = 'Try shape = "mixture" in [population], or a [selection] if the sample was cut on an observable.'
@@ -137,6 +138,24 @@ def _scores(
     return sums[0], sums[1:]
 
 
+def _unmodelled_cut(likelihood: ShearLikelihood, team: Team) -> tuple[str, str] | None:
+    """What it means and what to try, if an observable's values crowd against a lower edge."""
+    observables = likelihood.observables
+    for j, name in enumerate(observables.names if observables.selected is None else ()):
+        value = observables.value[observables.precision[:, j, j] > 0, j].cpu()
+        lowest = min(team.gather(float(value.min()) if len(value) else math.inf))
+        count, first, second = team.sum(torch.stack([value**0, value, value**2]).sum(1))
+        sd = (second / count - (first / count) ** 2).sqrt()
+        near = team.count(int((value < lowest + sd / 4).sum()))
+        missing = count * torch.special.ndtr((lowest - first / count) / sd)
+        if min(near, missing) > _CROWD and near > _CROWDED_SHARE * count:
+            return (
+                f"{name[2:]} stops at {math.exp(lowest):.4g}, as if the sample were cut there",
+                f'If it was, add [selection] with observable = "{name[2:]}" and its threshold.',
+            )
+    return None
+
+
 def check_shape(
     population: Population, likelihood: ShearLikelihood, site: Site, draws: Tensor, team: Team
 ) -> ShapeCheck:
@@ -160,7 +179,9 @@ def check_shape(
     reported = torch.tensor([not name.startswith("mixture_") for name in population.names])
     worst = int((shifts.abs() * reported).argmax())
     feature, advice = list(meanings.values())[int((unexplained**2 / precision.diagonal()).argmax())]
-    passed = p_value >= LEVEL or abs(float(shifts[worst])) <= LARGEST_SHIFT
+    if cut := _unmodelled_cut(likelihood, team):
+        feature, advice = cut
+    passed = (p_value >= LEVEL and not cut) or abs(float(shifts[worst])) <= LARGEST_SHIFT
     return ShapeCheck(
         passed, p_value, float(shifts[worst]), population.names[worst], feature, "" if passed else advice
     )

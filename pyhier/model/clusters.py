@@ -29,13 +29,13 @@ _BINS, _SPAN = 80, 4.0  # the histogram for quantiles covers the mean +- 4 sd
 _BLOCK, _FEWEST_DRAWS = 128, 4
 _ENOUGH = 55  # effective nodes in a block
 _MOST_NODES = 2**18
-POOLED_FROM = 3000  # clusters
+_POOLED_FROM, _LEAN_FROM = 1000, 3000  # clusters
 _WORK = 2**21  # nodes x clusters that a small catalogue can have for the asking
 _SHARP = 4.5  # a signal-to-noise that tells close offsets apart
 
 
 def draws_for(count: int) -> int:
-    """How many population draws each cluster gets. A larger sample pins its population down."""
+    """The fewest population draws that each cluster gets. A larger sample pins its population down."""
     return 2 ** min(max(int(math.log2(_WORK / _BLOCK / count)), 4), 8)
 
 
@@ -174,15 +174,18 @@ def _summarise(likelihood: ShearLikelihood, site: Site, populations: Populations
 
 
 def summarise(
-    likelihood: ShearLikelihood, site: Site, populations: Populations, pooled: bool = False
+    likelihood: ShearLikelihood, site: Site, populations: Populations, sample: int = 0
 ) -> tuple[Tensor, float]:
     """The `columns` of every cluster, and the fewest effective nodes that any has for one draw.
 
-    The draws of a large sample are so alike that they can be ``pooled``, with few nodes each. Clusters
+    In a large ``sample`` no cluster tells the draws apart, so they are pooled, with few nodes each. Clusters
     whose weight falls on few nodes, such as those with a bin on the critical curve, get more.
     """
     populations = populations.to(likelihood.device)
-    block = 2 * _BLOCK // populations.count if pooled else _BLOCK * max(_FEWEST_DRAWS // populations.count, 1)
+    block = _BLOCK * max(_FEWEST_DRAWS // populations.count, 1)
+    if sample >= _POOLED_FROM:
+        lean = sample >= _LEAN_FROM or likelihood.mixed
+        block = max((2 if lean else 16) * _BLOCK // populations.count, 8)
     result, finer = _summarise(likelihood.at_level(1), site, populations, block), likelihood.at_level(3)
     again, block = ~(result[:, -1] >= _ENOUGH), max(block, _BLOCK // 2)
     if likelihood.mixed:

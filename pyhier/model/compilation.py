@@ -1,9 +1,11 @@
 """Pure tensor functions through torch's compiler, where there is a C++ compiler for it to call."""
 
+import atexit
+import gc
 import hashlib
 import io
 import os
-import shutil
+import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -33,14 +35,18 @@ Layout = tuple[int | str, ...]
 
 
 def can_compile(device: torch.device) -> bool:
-    """Whether torch will find the C++ compiler that it needs for this device."""
-    return device.type in ("cpu", "cuda") and shutil.which(os.environ.get("CXX", "g++")) is not None
+    """Whether torch will find a working C++ compiler for this device."""
+    try:
+        subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return device.type in ("cpu", "cuda")
 
 
 @cache
 def _cache_folder() -> Path:
     """torch's default is the temp folder, which is emptied too often to repay a compile."""
-    home = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pyhier"
+    home = Path(os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))) / "pyhier"
     folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", home))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -74,6 +80,7 @@ def _machine_code(
     if not path.exists():
         from torch import _inductor
 
+        atexit.register(gc.unfreeze)  # the command line skips the last collection, which the compiler needs
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # torch's own deprecations
             program = torch.export.export(_Module(function), tuple(example), dynamic_shapes=dynamic)
             buffer = io.BytesIO()

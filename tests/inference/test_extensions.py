@@ -58,6 +58,21 @@ def test_a_wrong_shape_is_named_and_its_shift_is_real():
     assert (mock.parameters[posterior.shape.parameter] - parameter.mean) * posterior.shape.shift > 0
 
 
+def test_a_cut_that_the_model_lacks_is_named():
+    mock = mocks.population("selection", 300, seed=1)
+    posterior = pyhier.fit(mock.columns, {"catalog": mock.config["catalog"]}, ess=100)
+    assert not posterior.shape.passed and "[selection]" in posterior.shape.advice
+    assert f"richness stops at {mock.columns['richness'].min():.4g}" in posterior.shape.text()
+    assert "does not describe" in repr(posterior).splitlines()[0]
+
+
+def test_two_proxies_leave_a_posterior_that_the_guide_can_cover():
+    mock = mocks.population("two_observables", 2000, seed=1)
+    posterior = pyhier.fit(mock.columns, mock.config, ess=200)
+    assert_recovers(posterior, mock)
+    assert posterior.work["draws"] < 2500
+
+
 def test_the_unit_of_an_observable_does_not_matter():
     mock = mocks.population("observable", 25, seed=1)
     scaled = mock.columns | {name: mock.columns[name] * 1e44 for name in ("richness", "richness_err")}

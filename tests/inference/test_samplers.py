@@ -9,6 +9,7 @@ from scipy import stats
 from pyhier.config import NutsConfig
 from pyhier.inference import nuts
 from pyhier.inference.guide import Guide, Schedule, fit_guide
+from pyhier.inference.herding import herd
 from pyhier.inference.importance import ImportanceSampler
 from pyhier.inference.job import Job, seeded
 from pyhier.inference.proposal import Proposal, adapt
@@ -73,6 +74,25 @@ def test_the_guide_finds_a_gaussian_with_clusters_tied_to_the_population():
     assert fitted["elbo"][-1] == pytest.approx(0, abs=0.02)
     for got, expected in zip(fitted["guide"], truth, strict=True):
         torch.testing.assert_close(got, expected, atol=0.05, rtol=0)
+
+
+def test_a_cliff_does_not_throw_the_guide():
+    def log_density(x):
+        return -x.square().sum(1) / 2 - 1e4 * (x.square().sum(1) - 22).clamp(min=0) ** 2
+
+    start = Guide.of_population(torch.zeros(9).double(), torch.eye(9).double())
+    schedule = Schedule(particles=32, rate=0.4, window=8, halvings=3, most_steps=200, adaptive=False)
+    for seed in range(3):
+        with seeded(seed, "test"):
+            guide = Guide(*fit_guide(log_density, start, schedule, POPULATION, Job())["guide"])
+        assert guide.loc.abs().max() < 0.3 and (guide.root.norm(dim=1) - 1).abs().max() < 0.3
+
+
+def test_herded_draws_have_the_moments_of_all():
+    x = torch.tensor(np.random.default_rng(0).gamma(3, size=(4000, 5)))
+    few = x[herd(x, 64)]
+    assert ((few.mean(0) - x.mean(0)) / x.std(0)).abs().max() < 0.03  # random ones are off by 0.125 each
+    assert (few.T.cov(correction=0) - x.T.cov()).abs().max() < 0.08 * 3
 
 
 def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():

@@ -131,6 +131,38 @@ def test_each_clusters_term_and_mass(case, n, effects):
         assert float(table[i, 0]) == pytest.approx(mass.mean(), abs=0.05 * float(table[i, 1]))
 
 
+def series_about_the_mode(case, n, widening, **changes):
+    """Integrals, with draws that spread so many times as far as the posterior's."""
+    *_, likelihood, population = model(case, n, **changes)
+    mode = find_mode(population, likelihood, Team())
+    with seeded(0, "test"):
+        u = mode.peak + widening * torch.randn(12, population.size, dtype=torch.float64) @ mode.root.T
+    reference, draws = population.at(mode.peak), population.at(u)
+    marginal = MarginalLikelihood(
+        likelihood, mode.site, reference, Design(reference.local, reference.local, 0), Team()
+    )
+    marginal.prepare(draws)
+    return marginal, draws
+
+
+def true_error(marginal, draws):
+    return float((marginal.log_prob(draws)[0] - marginal.direct_log_prob(draws)).std())
+
+
+def test_a_parent_far_below_its_cut_stays_on_the_series():
+    marginal, draws = series_about_the_mode("mass_function", 2000, 0.3, population={"shape": "gaussian"})
+    assert marginal.refine(draws, 0.05) < 0.05 and true_error(marginal, draws) < 0.05
+    assert marginal.census()["clusters_on_tables"] < 40
+
+
+def test_a_longer_series_comes_before_tables_for_many(monkeypatch):
+    monkeypatch.setattr("pyhier.model.integrals._MOST_TERMS", 100)
+    marginal, draws = series_about_the_mode("observable", 2000, 0.7)
+    before = true_error(marginal, draws)
+    assert marginal.refine(draws, 0.02) < 0.03 and true_error(marginal, draws) < min(0.02, before / 2)
+    assert marginal._series.degree > 4 and marginal.census()["clusters_on_tables"] < 100
+
+
 def test_observables_have_the_stated_prior_on_slopes_and_scatter():
     priors = {"observables": {"T": {"mass_slope_mean": 0.6, "mass_slope_sd": 0.2, "scatter_rate": 9}}}
     _, config, _, population = model("two_observables", 30, priors=priors)

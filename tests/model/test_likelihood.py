@@ -95,8 +95,9 @@ def test_compiled_kernel_equals_the_eager_one_at_any_size(device):
         torch.testing.assert_close(fused.log_prob(x), eager.log_prob(x), rtol=1e-4, atol=1e-4)
 
 
-def test_without_a_compiler_it_runs_eagerly(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_it_runs_eagerly(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
     likelihood = build(pyhier.simulate("xxl", 4).columns, compiled=True)
     assert not likelihood.compiled
     assert likelihood.log_prob(points(4, 3)).isfinite().all()
