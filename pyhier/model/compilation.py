@@ -4,6 +4,7 @@ import atexit
 import gc
 import hashlib
 import io
+import logging
 import os
 import subprocess
 import tempfile
@@ -81,6 +82,7 @@ def _machine_code(
         from torch import _inductor
 
         atexit.register(gc.unfreeze)  # the command line skips the last collection, which the compiler needs
+        logging.getLogger("torch._inductor.ir").setLevel(logging.ERROR)  # it warns of each unfused operation
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # torch's own deprecations
             program = torch.export.export(_Module(function), tuple(example), dynamic_shapes=dynamic)
             buffer = io.BytesIO()
