@@ -18,7 +18,7 @@ from pyhier.analysis.sensitivity import for_refit, refit
 from pyhier.analysis.stacked_profile import fit_stack
 from pyhier.catalog import Catalog
 from pyhier.config import Config, load_config
-from pyhier.inference.engine import build_likelihood, cluster_table
+from pyhier.inference.engine import build_likelihood, posterior_of
 from pyhier.inference.integrated import fit_integrated
 from pyhier.inference.job import Job
 from pyhier.inference.posterior import Posterior
@@ -117,19 +117,7 @@ def _fit_shared(
     population.priors["partial"] = Beta(shape, shape, validate_args=False)
     with torch.enable_grad():
         estimate = fit_integrated(likelihood, population, config, job)
-    draws, parameters = estimate.draws.named(population)
-    return Posterior(
-        config=config,
-        catalog=catalog,
-        components=population.components,
-        parameters=parameters,
-        draws=draws,
-        sample_stats=estimate.draws.statistics,
-        clusters=cluster_table(catalog.ids, estimate.clusters),
-        checks=estimate.checks,
-        guide=estimate.guide,
-        work=estimate.work,
-    )
+    return posterior_of(estimate, population, catalog, config)
 
 
 def stack(posterior: Posterior, *, bins: int | None = None) -> Stacking:

@@ -10,6 +10,7 @@ import torch
 from pyhier.catalog import Catalog
 from pyhier.config import Config
 from pyhier.errors import InputError
+from pyhier.inference.estimate import Estimate
 from pyhier.inference.integrated import fit_integrated
 from pyhier.inference.job import Job
 from pyhier.inference.posterior import Posterior
@@ -19,7 +20,7 @@ from pyhier.inference.shape import check_shape
 from pyhier.model.completion import complete
 from pyhier.model.hierarchy import population_of
 from pyhier.model.likelihood import ShearLikelihood
-from pyhier.model.population import Populations
+from pyhier.model.population import Population, Populations
 from pyhier.model.quantiles import QUANTILES
 from pyhier.model.team import Team
 
@@ -111,6 +112,23 @@ def cluster_table(ids: np.ndarray, columns: Mapping[str, Any]) -> dict[str, np.n
     return table
 
 
+def posterior_of(estimate: Estimate, population: Population, catalog: Catalog, config: Config) -> Posterior:
+    draws, parameters = estimate.draws.named(population)
+    return Posterior(
+        config=config,
+        catalog=catalog,
+        components=population.components,
+        parameters=parameters,
+        draws=draws,
+        sample_stats=estimate.draws.statistics,
+        clusters=cluster_table(catalog.ids, estimate.clusters),
+        checks=estimate.checks,
+        guide=estimate.guide,
+        fixed=population.fixed,
+        work={"draws": len(estimate.draws.u.flatten(0, 1)), "processes": 1, **estimate.work},
+    )
+
+
 def infer(
     share: Catalog, config: Config, job: Job | None = None, with_redshift: bool | None = None
 ) -> Posterior:
@@ -123,22 +141,9 @@ def infer(
     with torch.enable_grad():
         estimate = route(likelihood, population, config, job)
         shape = check_shape(population, likelihood, estimate.site, estimate.draws.thinned(4000), job.team)
-    draws, parameters = estimate.draws.named(population)
-    posterior = Posterior(
-        config=config,
-        catalog=share,
-        components=population.components,
-        parameters=parameters,
-        draws=draws,
-        sample_stats=estimate.draws.statistics,
-        clusters=cluster_table(share.ids, estimate.clusters),
-        checks=estimate.checks,
-        guide=estimate.guide,
-        shape=shape,
-        fixed=population.fixed,
-        work={"draws": len(estimate.draws.u.flatten(0, 1)), "processes": job.team.size, **estimate.work},
-        seconds=time.perf_counter() - start,
-    )
+    posterior = posterior_of(estimate, population, share, config)
+    posterior.shape, posterior.work["processes"] = shape, job.team.size
+    posterior.seconds = time.perf_counter() - start
     centre = population.at(estimate.draws.u.mean((0, 1)))
     posterior.notes = (*share.notes, *remarks(posterior, population, likelihood, centre, job.team))
     return posterior
