@@ -81,8 +81,11 @@ class Integrals:
             self._averages, self._log_reference = self._series.averages(likelihood, site, first + 1)
 
     def _lengthen(self) -> bool:
-        """Add two degrees to the series, if they fit."""
-        old, most = self._series, min(_MOST_TERMS_IN_NEED, _MOST_AVERAGES // self._count)
+        """Add two degrees to the series, if they fit, and cost under half as much as tables for all."""
+        old, count = self._series, self._count
+        # In ns a draw: a term's coefficient and its products, and a table for each part and shared value.
+        term, table = 100 + count / 40, 650 * len(old.reference.parts) * (1 + len(old.design.orders) // 4)
+        most = min(_MOST_TERMS_IN_NEED, _MOST_AVERAGES // count, int(count * table / term / 2))
         series = self._expansions.of_degree(old.degree + 2, most)
         if series is None or series.design.order != old.design.order:  # which the tables share
             return False

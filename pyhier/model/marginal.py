@@ -23,6 +23,7 @@ _SHARED_ERROR, _CONVERGING = 0.2, 0.005
 # Tables for so large a share and number of clusters make each draw several times slower. They are not worth
 # the last of the tolerance, and otherwise a longer series comes first.
 _MANY, _FEW, _NEAR_ENOUGH = 0.03, 60, 1.35
+_MOST_TO_ABANDON = 5000  # clusters, for which tables can replace the series
 _TABLE_BUDGET = 1_500_000  # nodes of all tabled clusters together: about 5 ms a draw, and up to 1 GB
 
 
@@ -119,6 +120,8 @@ class MarginalLikelihood(Integrals):
                     leaves &= False
                 elif self._lengthen():
                     continue
+                elif not mixed and self._count <= _MOST_TO_ABANDON and self._mostly_leaves(leaves):
+                    leaves, self._uses_series = self.on_series.clone(), False
             changed = rises | leaves | sharpens
             if not self.team.count(int(changed.sum())):
                 break
@@ -130,6 +133,10 @@ class MarginalLikelihood(Integrals):
         if round_:
             self._measure_last_terms()
         return error
+
+    def _mostly_leaves(self, leaves: Tensor) -> bool:
+        """If so the series has failed as a whole, and the rest would follow at the next draws."""
+        return 2 * self.team.count(int((self.on_series & ~leaves).sum())) < self._count
 
     def _tabled_nodes(self) -> int:
         sizes = {
