@@ -1,7 +1,7 @@
 """Reproduce Lieu et al. 2017: its tables as Markdown, and its figures as PDF.
 
 git clone https://github.com/farr/HierarchicalLensing
-python scripts/reproduce_paper.py path/to/XXL --out runs/paper
+python scripts/reproduce_paper.py HierarchicalLensing/XXL --out runs/paper
 """
 
 import argparse

@@ -25,12 +25,6 @@ REDSHIFTS = {
     "redshift_errors": ("30 clusters, redshift errors of 0.04 (1 + z)", 0.04),
 }
 PRECISE = {"n": 36, "seed": 3, "source_density": 50, "ln_mass": 33.6, "radii": (0.35, 3.0)}
-# Fewer clusters say almost nothing of a selected sample's parent. A held relation has higher concentrations.
-CHANGES = {
-    "selection": {"n": 200},
-    "smooth_selection": {"n": 200},
-    "held_concentration": {"radii": (0.6, 3.0)},
-}
 GROUPS = {"effects": [*mocks.EFFECTS, "all"], "populations": mocks.POPULATIONS}
 
 
@@ -47,7 +41,8 @@ def sample(name, folder):
         columns = pyhier.simulate("euclid", 30, seed=3, z_lens_err=error, **SURVEY).columns
     else:
         if name in mocks.POPULATIONS:
-            mock = mocks.population(name, **PRECISE | CHANGES.get(name, {}))
+            # Fewer clusters than this say almost nothing of the parent of a selected sample.
+            mock = mocks.population(name, **PRECISE | ({"n": 200} if "selection" in name else {}))
         else:
             mock = mocks.systematics(name.split("+"), folder=folder, **PRECISE)
         return name, mock.columns, mock.config, next(iter(mock.ignored.values()), None)
@@ -77,6 +72,8 @@ def check(label, columns, config, simpler):
         if config
         else {"ess": 2000}
     )
+    if "concentration" in config.get("population", {}):  # whose small scatter makes a funnel
+        settings["nuts"]["target_accept"] = 0.99
     joint = pyhier.fit(columns, config, latents="sampled", method="nuts", **settings)
     fit = pyhier.fit(columns, config, ess=10_000)
     ratios = [p.sd / joint.parameters[key].sd for key, p in fit.parameters.items()]

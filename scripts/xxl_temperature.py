@@ -1,6 +1,6 @@
 """The XXL mass-temperature relation, from shear and temperatures in one fit, beside the published one.
 
-python scripts/xxl_temperature.py path/to/XXL
+python scripts/xxl_temperature.py HierarchicalLensing/XXL
 """
 
 import sys

@@ -171,7 +171,8 @@ def fit_integrated(likelihood: ShearLikelihood, population: Population, config: 
             error = target.error(draws.thinned(target.probes))
             if error <= tolerance or last:
                 break
-        stuck = target.refine(draws.thinned(2 * target.probes)) > tolerance
+        # Three times as many, evenly spaced, include the draws at which the check failed.
+        stuck = target.refine(draws.thinned(3 * target.probes)) > tolerance
 
     ratios = job.step("guide-check", lambda: try_guide(target.log_density, guide, _GUIDE_DRAWS)[2])
     job.report("Summarising the clusters")

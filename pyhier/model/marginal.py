@@ -23,6 +23,7 @@ _SHARED_ERROR, _CONVERGING = 0.2, 0.005
 # Tables for so large a share and number of clusters make each draw several times slower. They are not worth
 # the last of the tolerance, and otherwise a longer series comes first.
 _MANY, _FEW, _NEAR_ENOUGH = 0.03, 60, 1.35
+_COSTLY = 500  # clusters; for fewer, tables are cheap, and safer in the posterior's long tails
 _MOST_TO_ABANDON = 5000  # clusters, for which tables can replace the series
 _TABLE_BUDGET = 1_500_000  # nodes of all tabled clusters together: about 5 ms a draw, and up to 1 GB
 
@@ -115,7 +116,8 @@ class MarginalLikelihood(Integrals):
             worst = torch.where(parts > 1.5 * second.sqrt(), second / first / 2, third / second / 4)
             worst[1:] *= 3 if mixed else 1
             rises, leaves, sharpens = open_[:, None] & (spread > worst[:, None])
-            if self.team.count(int(leaves.sum())) > max(_MANY * self._count, _FEW) / (4 if mixed else 1):
+            many = max(_MANY * self._count, _FEW) / (4 if mixed else 1)
+            if (mixed or self._count >= _COSTLY) and self.team.count(int(leaves.sum())) > many:
                 if error < _NEAR_ENOUGH * tolerance:
                     leaves &= False
                 elif self._lengthen():

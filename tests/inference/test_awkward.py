@@ -69,3 +69,9 @@ def test_two_clusters_leave_the_scatter_in_concentration_near_its_prior(first):
 def test_an_edited_catalogue_is_checked(edit, message, catalog):
     with pytest.raises(pyhier.InputError, match=message):
         pyhier.fit(edit(catalog))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_series_that_fails_in_the_posteriors_tail_is_refined_there(seed):
+    mock = pyhier.simulate("toy", 200, seed=seed, fractional_error=1.0)
+    assert pyhier.fit(mock.catalog, ess=1000).trusted
