@@ -10,6 +10,11 @@ def pytest_addoption(parser):
     parser.addoption("--dtype", choices=["float32", "float64"], help="test this dtype alone")
 
 
+def pytest_make_parametrize_id(val):
+    """Every test process must find the same names, and a compressed file's bytes hold the time."""
+    return "bytes" if isinstance(val, bytes) else None
+
+
 def pytest_generate_tests(metafunc):
     if "dtype" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--dtype")
