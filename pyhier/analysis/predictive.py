@@ -111,7 +111,7 @@ def for_few_clusters(posterior: Posterior) -> Posterior:
 
 def _thrift(likelihood: ShearLikelihood) -> int:
     """How many times fewer draws to take. With unknown offsets, each costs dozens of profiles."""
-    return 4 if likelihood.optics and likelihood.optics.mixed else 1
+    return 4 if likelihood.mixed else 1
 
 
 def _resample(likelihood: ShearLikelihood, populations: Populations, levels: Tensor) -> Tensor:

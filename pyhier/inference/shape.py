@@ -144,10 +144,10 @@ def _unmodelled_cut(likelihood: ShearLikelihood, team: Team) -> tuple[str, str] 
     for j, name in enumerate(observables.names if observables.selected is None else ()):
         value = observables.value[observables.precision[:, j, j] > 0, j].cpu()
         lowest = min(team.gather(float(value.min()) if len(value) else math.inf))
-        count, first, second = team.sum(torch.stack([value**0, value, value**2]).sum(1))
-        sd = (second / count - (first / count) ** 2).sqrt()
+        count, mean, variance = team.moments(value)
+        sd = variance.sqrt()
         near = team.count(int((value < lowest + sd / 4).sum()))
-        missing = count * torch.special.ndtr((lowest - first / count) / sd)
+        missing = count * torch.special.ndtr((lowest - mean) / sd)
         if min(near, missing) > _CROWD and near > _CROWDED_SHARE * count:
             return (
                 f"{name[2:]} stops at {math.exp(lowest):.4g}, as if the sample were cut there",

@@ -110,8 +110,8 @@ class Hierarchy(Population):
     def unconstrain(self, values: dict[str, Tensor]) -> Tensor:
         return torch.cat([super().unconstrain(values), values["further"]], -1)
 
-    def log_prior(self, u: Tensor) -> Tensor:
-        return super().log_prior(u) + self.further_log_prior(self.constrain(u)[0])
+    def _log_prior(self, values: dict[str, Tensor], log_density: Tensor) -> Tensor:
+        return super()._log_prior(values, log_density) + self.further_log_prior(values)
 
     def prior_mean(self) -> Tensor:
         values = {name: prior.mean for name, prior in self.priors.items()}

@@ -145,7 +145,9 @@ class Population:
         return torch.cat([values["mu"], values["tau"].log(), values["partial"].logit()], -1)
 
     def log_prior(self, u: Tensor) -> Tensor:
-        values, log_density = self.constrain(u)
+        return self._log_prior(*self.constrain(u))
+
+    def _log_prior(self, values: dict[str, Tensor], log_density: Tensor) -> Tensor:
         for name, prior in self.priors.items():
             log_density = log_density + prior.log_prob(values[name]).sum(-1)
         return log_density

@@ -45,11 +45,11 @@ def focus_on_sample(likelihood: ShearLikelihood, parent: Gaussian, team: Team) -
     if j is None or likelihood.mass_function:  # whose Gaussian lies on the sample already
         return None
     (mean, covariance), value = parent.moments(), likelihood.observables.value[:, j]
-    count, first, second = team.sum(torch.stack([value**0, value, value**2]).sum(1)).cpu()
-    variance = (second / count - (first / count) ** 2).clamp(covariance[j, j] / 100, covariance[j, j])
+    _, centre, variance = team.moments(value)
+    variance = variance.clamp(covariance[j, j] / 100, covariance[j, j])
     along = torch.eye(len(mean), dtype=mean.dtype)[j][None]
-    shift, precision = (first / count - mean[j]) / covariance[j, j], 1 / variance - 1 / covariance[j, j]
-    return Site(along * first / count, along * shift, along.diag_embed() * precision)
+    shift, precision = (centre - mean[j]) / covariance[j, j], 1 / variance - 1 / covariance[j, j]
+    return Site(along * centre, along * shift, along.diag_embed() * precision)
 
 
 class Selection:

@@ -20,10 +20,10 @@ def starting_point(population: Population, likelihood: ShearLikelihood, team: Te
         seen[name] = observables.value[precision > 0, j], 1 / precision[precision > 0]
         u[place(f"partial_{name}_{int('ln1pz' in seen)}")] = 2.0  # most grow with mass, and so with the first
     for name, (value, variance) in seen.items():
-        count, first, second = team.sum(torch.stack([value**0, value, value**2 + variance]).sum(1)).cpu()
+        count, mean, spread = team.moments(value, variance)
         if count > 1:
-            u[place(f"mu_{name}")] = first / count
-            u[place(f"tau_{name}")] = (second / count - (first / count) ** 2).clamp(min=1e-12).log() / 2
+            u[place(f"mu_{name}")] = mean
+            u[place(f"tau_{name}")] = spread.clamp(min=1e-12).log() / 2
     return u
 
 

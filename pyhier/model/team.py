@@ -50,6 +50,13 @@ class Team:
     def count(self, value: int) -> int:
         return int(self.sum(torch.tensor(value)))
 
+    def moments(self, value: Tensor, error_variance: Tensor | float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """The number, mean and variance of all processes' values, on the CPU. Errors add to the variance."""
+        count, first, second = self.sum(
+            torch.stack([value**0, value, value**2 + error_variance]).sum(1)
+        ).cpu()
+        return count, first / count, second / count - (first / count) ** 2
+
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order of rank."""
         values = [value] * self.size
