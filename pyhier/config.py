@@ -14,8 +14,8 @@ from msgspec import Meta
 from pyhier.catalog import CatalogConfig
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
-from pyhier.model.presets import survey
-from pyhier.model.specification import Specification, Table
+from pyhier.simulation.presets import survey
+from pyhier.specification import Specification, Table
 
 
 class NutsConfig(Table, frozen=True, kw_only=True):

@@ -5,5 +5,5 @@ class InputError(ValueError):
     """A bad file, option or setting. The message names the cause and the fix."""
 
 
-class TeamError(RuntimeError):
+class ProcessError(RuntimeError):
     """Another process of the same fit has gone."""

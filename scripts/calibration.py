@@ -22,7 +22,7 @@ import torch
 from scipy import stats
 
 import pyhier
-from pyhier.inference.job import seeded
+from pyhier.runtime.context import seeded
 from pyhier.model.population import Population
 
 PRIORS = {

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pyhier.errors import InputError
-from pyhier.model.quantiles import QUANTILES
+from pyhier.quantiles import QUANTILES
 
 
 def positions(components: Sequence[str], names: Iterable[str]) -> list[int]:

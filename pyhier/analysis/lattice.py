@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhier.model.chunks import each_chunk
 from pyhier.model.clusters import COLUMNS, describe
+from pyhier.runtime.chunks import each_chunk
 
 TOLERANCE = 0.03  # in posterior sd
 _DEPTH = 14.0  # points this far below the best log-likelihood do not matter

@@ -11,11 +11,11 @@ from pyhier.catalog import Catalog
 from pyhier.config import Config
 from pyhier.inference import engine
 from pyhier.inference.posterior import Posterior
+from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.model import clusters, sites
-from pyhier.model.chunks import in_chunks
-from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.population import Populations
-from pyhier.model.team import Team
+from pyhier.runtime.chunks import in_chunks
+from pyhier.runtime.processes import ProcessGroup
 
 FEWEST_NODES = 50  # effective ones behind a cluster's row, as in a fit's own check
 _MOST_NODES = 2**16
@@ -41,7 +41,7 @@ def likelihood_for(catalog: Catalog, config: Config, with_redshift: bool, points
     """On this machine, and compiled if that repays itself over about so many points for each cluster."""
     if config.compile == "auto" and catalog.n_bins * points >= _WORK_TO_COMPILE:
         config = replace(config, compile=True)
-    return engine.build_likelihood(catalog, here(config), with_redshift, Team())
+    return engine.build_likelihood(catalog, here(config), with_redshift, ProcessGroup())
 
 
 def likelihood_of(posterior: Posterior, catalog: Catalog, points: int = 0) -> ShearLikelihood:

@@ -18,11 +18,11 @@ from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference import engine
 from pyhier.inference.posterior import Posterior
+from pyhier.likelihood.effects import effects_from
+from pyhier.likelihood.nuisance import NuisanceParameters
+from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.model import clusters
-from pyhier.model.effects import effects_from
-from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.selection import ClosedTerms
-from pyhier.model.shared import SharedParameters
 
 _BLOCK = 32
 _WEIGHED_DRAWS = 256  # at least, where they count unevenly
@@ -51,7 +51,7 @@ def _with_observables(catalog: Catalog, names: tuple[str, ...]) -> Catalog:
 def _with_surveys(catalog: Catalog, posterior: Posterior) -> Catalog:
     """With the run's numbering of surveys, if it has parameters for each."""
     surveys = posterior.catalog.surveys
-    if not SharedParameters(effects_from(posterior.config.effects), surveys).by_survey:
+    if not NuisanceParameters(effects_from(posterior.config.effects), surveys).by_survey:
         return replace(catalog, surveys=(), survey_index=None)
     index = catalog.survey_index
     if index is None or np.isnan(index).any() or set(catalog.surveys) - set(surveys):

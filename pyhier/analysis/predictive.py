@@ -19,11 +19,11 @@ from pyhier.analysis.members import Nodes, likelihood_of, resolve
 from pyhier.config import load_config
 from pyhier.inference.engine import populations_of
 from pyhier.inference.posterior import Posterior
+from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.model import kernel, sites
-from pyhier.model.chunks import in_chunks
-from pyhier.model.gaussian import total
-from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.population import Populations
+from pyhier.population.gaussian import total
+from pyhier.runtime.chunks import in_chunks
 
 LEVEL = 0.005  # a test fails below this p-value
 _MOST_BINS = 20_000  # a larger catalogue is checked on a random sample of about this many

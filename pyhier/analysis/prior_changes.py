@@ -10,9 +10,9 @@ from pyhier.analysis.components import positions
 from pyhier.config import Config, load_config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
-from pyhier.model.effects import effects_from
-from pyhier.model.priors import COMPONENTS, ObservablePrior
-from pyhier.model.shared import Scalar, SharedParameters
+from pyhier.likelihood.effects import effects_from
+from pyhier.likelihood.nuisance import NuisanceParameters, Scalar
+from pyhier.specification import COMPONENTS, ObservablePrior
 
 Change = Mapping[str, float]
 
@@ -29,7 +29,7 @@ def _idle(posterior: Posterior, key: str) -> str | None:
 
 
 def _scalars(posterior: Posterior, config: Config) -> dict[str, Scalar]:
-    return SharedParameters(effects_from(config.effects), posterior.catalog.surveys).scalars
+    return NuisanceParameters(effects_from(config.effects), posterior.catalog.surveys).scalars
 
 
 def _path(posterior: Posterior, key: str) -> list[str]:

@@ -15,7 +15,7 @@ from pyhier.analysis.components import describe, positions, regress
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.lensing.literature import PUBLISHED, published_concentration
-from pyhier.model.priors import COMPONENTS
+from pyhier.specification import COMPONENTS
 
 __all__ = ["PUBLISHED", "Relation", "published_concentration", "relation"]
 

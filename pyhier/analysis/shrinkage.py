@@ -17,7 +17,7 @@ from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.model.clusters import COLUMNS
 from pyhier.model.hierarchy import population_of
-from pyhier.model.priors import COMPONENTS
+from pyhier.specification import COMPONENTS
 
 _MULTIPLES = np.logspace(1, -3, 13)  # of the fitted variance
 _NODES = 512

@@ -18,11 +18,11 @@ from pyhier.config import Config
 from pyhier.errors import InputError
 from pyhier.inference.engine import cluster_table
 from pyhier.inference.posterior import Posterior
+from pyhier.inference.resolve import complete
+from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.model.clusters import COLUMNS
-from pyhier.model.completion import complete
-from pyhier.model.gaussian import Gaussian
-from pyhier.model.likelihood import ShearLikelihood
 from pyhier.model.sites import find_peaks
+from pyhier.population.gaussian import Gaussian
 
 MASS_RANGE = (1e13, 1e16)  # Msun, the paper's
 CONCENTRATION_RANGE = (1.0, 20.0)

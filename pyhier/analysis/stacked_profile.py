@@ -13,10 +13,10 @@ from pyhier.catalog.profiles import Profiles
 from pyhier.config import Config
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
-from pyhier.model.bins import with_noise
-from pyhier.model.chunks import in_chunks
-from pyhier.model.effects import effects_from
-from pyhier.model.likelihood import ShearLikelihood
+from pyhier.likelihood.bins import with_noise
+from pyhier.likelihood.effects import effects_from
+from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.runtime.chunks import in_chunks
 
 # So wide that a stack's fit does not feel them.
 _MASS_RANGE, _CONCENTRATION_RANGE = (1e10, 1e17), (0.1, 100.0)

@@ -20,9 +20,9 @@ from pyhier.catalog import Catalog
 from pyhier.config import Config, load_config
 from pyhier.inference.engine import build_likelihood, posterior_of
 from pyhier.inference.integrated import fit_integrated
-from pyhier.inference.job import Job
 from pyhier.inference.posterior import Posterior
 from pyhier.model.hierarchy import population_of
+from pyhier.runtime.context import RunContext
 
 _SHAPE = 1e4  # of a Gamma prior that holds a scatter to 1%
 _UNCORRELATED = 1e6  # the shape of a Beta prior that holds a correlation within 0.001 of zero
@@ -109,7 +109,7 @@ def _fit_shared(
     would shift the means in proportion to the scatter, and make the quadrature many times slower.
     """
     priors = {name: {"tau_shape": _SHAPE, "tau_rate": _SHAPE / tau} for name, tau in scatters.items()}
-    config, job = load_config(for_refit(config), priors=priors), Job(config.seed)
+    config, job = load_config(for_refit(config), priors=priors), RunContext(config.seed)
     likelihood = build_likelihood(catalog, config, with_redshift, job.team)
     population = population_of(config, likelihood)
     held = torch.tensor([a in scatters or b in scatters for a, b in combinations(population.components, 2)])

@@ -10,7 +10,7 @@ import typer
 
 from pyhier.cli import analysis, catalogs, fit, report  # noqa: F401
 from pyhier.cli.app import app
-from pyhier.errors import InputError, TeamError
+from pyhier.errors import InputError, ProcessError
 
 
 def run(arguments: list[str]) -> int:
@@ -21,7 +21,7 @@ def run(arguments: list[str]) -> int:
         message, status = error.format_message(), 2
     except InputError as error:
         message, status = str(error), 2
-    except (OSError, TeamError, MemoryError) as error:
+    except (OSError, ProcessError, MemoryError) as error:
         message, status = " ".join([str(error) or "out of memory", *getattr(error, "__notes__", ())]), 1
     # Under torchrun every process has the same bad input, and one message is enough.
     if status == 1 or os.environ.get("RANK", "0") == "0":

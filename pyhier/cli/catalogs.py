@@ -19,8 +19,8 @@ def simulate(
 ) -> None:
     """Simulate a catalogue under the config's model, and write its true values beside it."""
     import pyhier
-    from pyhier.model.simulation import output_paths
     from pyhier.report.words import simulated
+    from pyhier.simulation import output_paths
 
     settings = pyhier.load_config(config, **given(seed=seed))
     output_paths(out)

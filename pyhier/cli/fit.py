@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from pyhier.cli.app import UNTRUSTED, ConfigOption, app, given
-from pyhier.errors import InputError, TeamError
+from pyhier.errors import InputError, ProcessError
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def _process_group(device: str) -> Iterator[int]:
         return
     import torch
 
-    from pyhier.inference.engine import choose_device
+    from pyhier.runtime.devices import choose_device
 
     on_gpu = choose_device(device).type == "cuda"
     if on_gpu:
@@ -101,7 +101,7 @@ def fit(
     except KeyboardInterrupt:
         print("Stopped.", again if (out / "config.toml").exists() else "", file=sys.stderr)
         raise typer.Exit(130) from None
-    except (OSError, TeamError, MemoryError) as error:
+    except (OSError, ProcessError, MemoryError) as error:
         error.add_note(f"\n{again}")
         raise
     if rank == 0:

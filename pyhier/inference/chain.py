@@ -10,8 +10,9 @@ from pyro.infer.mcmc import NUTS
 from pyro.infer.mcmc.nuts import _TreeInfo
 from torch import Tensor
 
-from pyhier.inference.guide import LogDensity
-from pyhier.inference.job import seeded
+from pyhier.inference.model import LogDensity
+from pyhier.runtime.compiling import traced
+from pyhier.runtime.context import seeded
 
 ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 STATISTICS = ("lp", "energy", "n_steps", "tree_depth", "step_size", "acceptance_rate", "diverging")
@@ -20,20 +21,32 @@ _JITTER = 0.15
 _SITES = ("x",)
 
 
-def potential_and_gradient(log_density: LogDensity, size: int, fused: bool) -> ValueAndGradient:
-    """Minus the log density of one point, and its gradient; as one compiled graph if ``fused``."""
+def potential_and_gradient(
+    log_density: LogDensity, size: int, traceable: LogDensity | None
+) -> ValueAndGradient:
+    """Minus the log density of one point, and its gradient.
+
+    A ``traceable`` form of the density is compiled as one graph. It may be NaN where it does not serve.
+    """
+
+    def of(density: LogDensity) -> ValueAndGradient:
+        def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                point = point.detach().requires_grad_()
+                potential = -density(point[None])[0]
+                return potential.detach(), torch.autograd.grad(potential, point)[0]
+
+        return evaluate
+
+    if traceable is None:
+        return of(log_density)
+    fast, general = traced(of(traceable), torch.zeros(size, dtype=torch.float64)), of(log_density)
 
     def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            point = point.detach().requires_grad_()
-            potential = -log_density(point[None])[0]
-            return potential.detach(), torch.autograd.grad(potential, point)[0]
+        result = fast(point)
+        return general(point) if math.isnan(result[0]) else result
 
-    if not fused:
-        return evaluate
-    from pyhier.model.compilation import traced
-
-    return traced(evaluate, torch.zeros(size, dtype=torch.float64))
+    return evaluate
 
 
 class _Potential(torch.autograd.Function):

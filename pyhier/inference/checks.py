@@ -36,8 +36,9 @@ def at_least(value: float, limit: float, advice: str) -> Check:
 
 def of_quadrature(error: float, tolerance: float, cluster_nodes: float, missed: float) -> dict[str, Check]:
     advice = (
-        "Some cluster's likelihood is too sharp to integrate. Look for bins with tiny errors or in the "
-        "strong-lensing core and cut them, or run with --latents sampled --method nuts."
+        "Some cluster's likelihood is too sharp to integrate within the budget. Look for bins with tiny "
+        "errors or in the strong-lensing core and cut them (min_radius in [catalog]), narrow the priors of "
+        "any effects, or run with --latents sampled --method nuts."
     )
     return {
         "quadrature_error": at_most(error, tolerance, advice),

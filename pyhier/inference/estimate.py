@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyhier.inference.guide import Guide, LogDensity
+from pyhier.inference.guide import Guide
+from pyhier.inference.model import LogDensity
 from pyhier.inference.nuts import Chains
 from pyhier.inference.posterior import Check, GuideSummary, Parameter
 from pyhier.inference.weights import Weights, smooth
-from pyhier.model.gaussian import Site
-from pyhier.model.population import Population
-from pyhier.model.quantiles import QUANTILES
+from pyhier.marginal.placement import Placement
+from pyhier.population.population import Population
+from pyhier.quantiles import QUANTILES
 
 
 class Draws(NamedTuple):
@@ -42,6 +43,7 @@ class Draws(NamedTuple):
         return flat[(2 * torch.arange(count) + 1) * len(flat) // (2 * count)]
 
     def named(self, population: Population) -> tuple[dict[str, np.ndarray], dict[str, Parameter]]:
+        """Each reported parameter's draws, (chain, draw), and its summary."""
         values = population.parameters(self.u).permute(2, 0, 1).contiguous().numpy()
         keys = ("q16", "q50", "q84")
         quantiles = np.quantile(values.reshape(len(values), -1), [QUANTILES[key] for key in keys], axis=1)
@@ -54,9 +56,11 @@ class Draws(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """The draws, the clusters and the checks of one fit."""
+
     draws: Draws
-    clusters: dict[str, Tensor]  # this process's rows of `clusters.columns`, and any others
-    site: Site
+    clusters: dict[str, Tensor]  # this process's rows of `cluster_posteriors.columns`, and any others
+    placement: Placement
     checks: dict[str, Check]
     guide: GuideSummary
     work: dict[str, int]
@@ -73,6 +77,7 @@ def try_guide(log_density: LogDensity, guide: Guide, count: int) -> tuple[Tensor
 def summarise_guide(
     guide: Guide, population: Population, log_ratio: Tensor, elbo: list[float]
 ) -> GuideSummary:
+    """What the Gaussian guide alone says, given the log importance ratios of some of its draws."""
     uniform = torch.quasirandom.SobolEngine(population.size, scramble=True, seed=0).draw(
         4096, dtype=torch.float64
     )

@@ -1,99 +1,101 @@
-"""A proposal for posteriors that are curved or funnel-shaped: an autoregressive flow.
+"""A normalising flow on top of the Gaussian guide, for posteriors that are curved or have a long tail.
 
-The log density is known at every draw already made, so the flow is fitted to those values, as a
-regression. That needs far fewer draws than maximum likelihood, and no gradient of the posterior.
+    u = guide.transform(T(eps)),    eps ~ N(0, 1)
+
+T is a stack of zuko's affine coupling layers. It starts as the identity, and Pyro's SVI fits it.
 """
 
-from typing import Any
+from typing import NamedTuple
 
+import pyro
 import torch
-from pyro.nn import AutoRegressiveNN
+import zuko
 from torch import Tensor
-from torch.nn.functional import smooth_l1_loss
 
-from pyhier.inference.adam import Adam
-from pyhier.inference.proposal import Proposal
+from pyhier.inference.guide import Guide, log_prob_of
+from pyhier.inference.importance import ImportanceSampler
+from pyhier.inference.model import Model
+from pyhier.inference.optimisers import Adam
+from pyhier.inference.svi import Schedule, maximise_elbo
+from pyhier.runtime.context import RunContext, seeded
 
-_WIDTH, _FREEDOM = 48, 12.0
-_STEPS, _BATCH, _RATE = 300, 384, 0.01
+SCHEDULE = Schedule(Adam, particles=48, rate=0.008, window=20, halvings=3, most_steps=200)
+_LAYERS, _WIDTH = 4, 32
+_STEP_COST = 1.2e7  # ns for a step of SVI, apart from the density's own
+_GOOD_EFFICIENCY = 0.7  # what a flow is expected to reach
+_HEAVY_TAIL = 0.7  # a pilot's Pareto k
 
 
-class Flow(torch.nn.Module):
-    """Heavy-tailed draws about the origin, moved by the flow and then by a Gaussian's mean and root."""
+class _Layers(torch.nn.Module):
+    """T, or its inverse with its log Jacobian."""
 
-    def __init__(self, loc: Tensor, root: Tensor) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self._loc, self._root, size = loc, root, len(loc)
-        # Each coordinate has tails of its own, since a posterior's long tails are mostly along one.
-        self._core = torch.distributions.StudentT(loc.new_tensor(_FREEDOM), 0.0, 0.97, validate_args=False)
-        wide = Proposal.around(torch.zeros_like(loc), torch.eye(size, dtype=loc.dtype))
-        self._guard = Proposal(*(field[-1:] for field in wide))
-        orders: list[Any] = [torch.arange(size), torch.arange(size).flip(0), torch.randperm(size)]
-        options: dict[str, Any] = {"skip_connections": True, "nonlinearity": torch.nn.SiLU()}
-        layers: list[Any] = [
-            AutoRegressiveNN(size, [max(_WIDTH, 3 * size)], permutation=order, **options) for order in orders
-        ]
-        self.layers = torch.nn.ModuleList(layers)
-        for layer in layers:  # each starts as the identity
-            for parameter in (*layer.layers[-1].parameters(), *layer.skip_layer.parameters()):
+        options = {"transforms": _LAYERS, "hidden_features": [_WIDTH], "activation": torch.nn.SiLU}
+        self.couplings = zuko.flows.NICE(size, randmask=True, **options).transform.double()
+        for coupling in self.couplings.transforms:
+            for parameter in coupling.hyper[-1].parameters():
                 parameter.data.zero_()
 
-    @staticmethod
-    def _affine(layer: torch.nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        shift, ln_scale = layer(x)
-        return shift, 1.5 * (ln_scale / 6).tanh()
+    def forward(self, x: Tensor, inverse: bool) -> Tensor | tuple[Tensor, Tensor]:
+        return self.couplings().call_and_ladj(x) if inverse else self.couplings().inv(x)
 
-    def _whiten(self, u: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self._root.T, u - self._loc, upper=True, left=False).float()
 
-    def _to_base(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        log_jacobian = x.new_zeros(())
-        for layer in self.layers:
-            shift, ln_scale = self._affine(layer, x)
-            x, log_jacobian = (x - shift) * (-ln_scale).exp(), log_jacobian - ln_scale.sum(1)
-        return x, log_jacobian
+class Flow(NamedTuple):
+    """A guide, and the layers beneath it with one vector of all their weights."""
 
-    @torch.no_grad()
-    def sample(self, count: int) -> Tensor:
-        x = self._core.sample((count, len(self._loc)))
-        x = x.where(torch.rand(count, 1) > self._guard.share, self._guard.sample(count)).float()
-        for layer in reversed(self.layers):
-            base = x
-            for _ in range(len(self._loc)):  # each pass settles one more coordinate
-                shift, ln_scale = self._affine(layer, x)
-                x = torch.addcmul(shift, base, ln_scale.exp())
-        return self._loc + x.double() @ self._root.T
+    guide: Guide
+    layers: _Layers
+    weights: Tensor
 
-    @torch.no_grad()
-    def log_prob(self, u: Tensor) -> Tensor:
-        base, log_jacobian = self._to_base(self._whiten(u))
-        core = self._core.log_prob(base.double()).sum(1) + (-self._guard.share).log1p()
-        return (
-            core.logaddexp(self._guard.log_prob(base.double()))
-            + log_jacobian
-            - self._root.diagonal().log().sum()
-        )
+    @property
+    def loc(self) -> Tensor:
+        return self.guide.loc
 
-    def fit(self, u: Tensor, log_density: Tensor, log_ratio: Tensor) -> None:
-        """To draws of earlier proposals, with their log density and log importance ratio."""
-        highest = log_density[log_ratio.isfinite()].quantile(0.99)
-        kept = log_ratio.isfinite() & ((log_density - highest).abs() < 12 + 2 * len(self._loc))
-        x, target, log_ratio = (
-            self._whiten(u[kept]),
-            (log_density[kept] - highest).float(),
-            log_ratio[kept],
-        )
-        # Draws that the posterior favours count more, but none so much that the rest are forgotten.
-        weights = ((log_ratio - log_ratio.quantile(0.98)).clamp(max=0) / 2).exp()
-        batches = torch.multinomial(weights, _STEPS * _BATCH, replacement=True).view(_STEPS, -1)
-        parameters = list(self.parameters())
-        optimiser = Adam(parameters)
-        for step, batch in enumerate(batches):
-            base, log_jacobian = self._to_base(x[batch])
-            log_q = log_jacobian - base.square().sum(1) / 2
-            error = target[batch] - log_q
-            error = error - error.mean()
-            loss = smooth_l1_loss(error, torch.zeros_like(error), beta=2.0) - 0.03 * log_q.mean()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-            optimiser.step(_RATE * min(step / 20 + 0.05, 1) * (1 - step / _STEPS))
+    def _apply(self, x: Tensor, inverse: bool) -> Tensor:
+        named = dict(self.layers.named_parameters())
+        pieces = self.weights.split([parameter.numel() for parameter in named.values()])
+        weights = {name: piece.view_as(named[name]) for name, piece in zip(named, pieces, strict=True)}
+        return torch.func.functional_call(self.layers, weights, (x, inverse))
+
+    def transform(self, eps: Tensor) -> Tensor:
+        """Standard normals, (..., size), to draws."""
+        return self.guide.transform(self._apply(eps, inverse=False))
+
+    def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The normals that `transform` takes to x, and the log Jacobian of `transform` there."""
+        whitened, log_jacobian = self.guide.inverse(x)
+        eps, of_inverse = self._apply(whitened, inverse=True)
+        return eps, log_jacobian - of_inverse
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return log_prob_of(*self.inverse(x))
+
+    def detached(self) -> "Flow":
+        return self._replace(weights=self.weights.detach())
+
+
+def would_pay(pilot: ImportanceSampler, ess: int, draw_cost: float) -> bool:
+    """Whether the pilot's weights have a heavy tail, or a flow would save more draws than it costs to fit."""
+    if isinstance(pilot.proposal.approximation, Flow):
+        return False
+    saved = ess / pilot.efficiency - ess / _GOOD_EFFICIENCY
+    cost = SCHEDULE.most_steps * (_STEP_COST + 3 * SCHEDULE.particles * draw_cost)
+    return saved * draw_cost > cost or (pilot.weights.pareto_k > _HEAVY_TAIL and pilot.efficiency < 0.1)
+
+
+def fit_flow(model: Model, start: Guide | Flow, context: RunContext, name: str) -> Flow:
+    """Fit a new flow on a guide by SVI, or go on fitting an earlier one."""
+    if isinstance(start, Guide):
+        with seeded(context.seed, "layers"):
+            layers = _Layers(len(start.loc))
+        start = Flow(start, layers, torch.nn.utils.parameters_to_vector(layers.parameters()).detach())
+    flow = start
+
+    def work() -> Tensor:
+        def current() -> Flow:
+            return flow._replace(weights=pyro.param("weights", flow.weights.clone()))
+
+        return maximise_elbo(model, current, SCHEDULE, context, "Fitting a flow")[0].weights  # type: ignore[attr-defined]
+
+    return flow._replace(weights=context.step(name, work))

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from pyhier.model.population import Population
+from pyhier.population.population import Population
 
-_MOST_FOR_DOUBT = 128
+_MOST_DRAWS = 128
 
 
 def herd(x: Tensor, count: int) -> Tensor:
@@ -35,10 +35,11 @@ def representatives(population: Population, u: Tensor, fewest: int) -> Tensor:
 
     They are in order of the scatter in concentration, so that every n-th one covers it too.
     """
-    populations = population.at(u)
-    mean, covariance = populations.overall().moments()
-    variance = covariance.diagonal(0, 1, 2)
-    doubt = float(torch.maximum(mean.var(0) / variance.median(0).values, variance.log().var(0) / 4).max())
-    wanted = min(2 ** math.ceil(math.log2(1 + 250 * doubt)), _MOST_FOR_DOUBT)
+    gaussian = population.at(u).overall()
+    variance = gaussian.root.square().sum(1)
+    # The posterior variance of any mean or log scatter, in units of the population's own.
+    uncertainty = torch.maximum(gaussian.mean.var(1) / variance.median(1).values, variance.log().var(1) / 4)
+    wanted = min(2 ** math.ceil(math.log2(1 + 250 * float(uncertainty.max().clamp(max=1)))), _MOST_DRAWS)
     chosen = u[herd(torch.cat([u, population.parameters(u)], 1), max(fewest, wanted))]
-    return chosen[chosen[:, population.scatters[:2][-1]].argsort(stable=True)]
+    scatter = next(i for i in population.scatters if population.coordinates[i].endswith("_lnc"))
+    return chosen[chosen[:, scatter].argsort(stable=True)]

@@ -1,4 +1,11 @@
-"""The default route: integrate the clusters out, and infer the population alone."""
+"""The default route: integrate the clusters out, and infer the population alone.
+
+1. `MarginalModel` finds the mode, and makes the integrals precise about it.
+2. Pyro's SVI fits a Gaussian guide, and a flow on top of it if a pilot run shows that one is needed.
+3. Importance sampling corrects and checks that, or NUTS samples in its coordinates.
+4. The integrals' error is measured again at the final draws. If it is too large, they are refined there,
+   and the draws are made afresh.
+"""
 
 from functools import partial
 
@@ -6,187 +13,132 @@ import torch
 from torch import Tensor
 
 from pyhier.config import Config
-from pyhier.inference import checks, nuts, validation
+from pyhier.inference import checks, cross_validation, flow, nuts
 from pyhier.inference.estimate import Draws, Estimate, summarise_guide, try_guide
 from pyhier.inference.flow import Flow
-from pyhier.inference.guide import Guide, Schedule, fit_guide
+from pyhier.inference.guide import Guide
 from pyhier.inference.herding import representatives
 from pyhier.inference.importance import ImportanceSampler
-from pyhier.inference.job import Job, seeded
-from pyhier.inference.mode import find_mode
-from pyhier.inference.proposal import Proposal, widened
+from pyhier.inference.marginal_model import PROBES, MarginalModel
+from pyhier.inference.optimisers import GradientDescent
+from pyhier.inference.posterior import Check
+from pyhier.inference.proposal import Proposal, Tail, find_tails
+from pyhier.inference.svi import Schedule, fit_guide
 from pyhier.inference.warp import Warp
-from pyhier.model import clusters, compilation, sites
-from pyhier.model.design import Design
-from pyhier.model.gaussian import Site
-from pyhier.model.likelihood import ShearLikelihood
-from pyhier.model.marginal import MarginalLikelihood
-from pyhier.model.population import Population
+from pyhier.inference.weights import PARETO_K_LIMIT
+from pyhier.marginal import cluster_posteriors
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.placement import look_again
+from pyhier.population.population import Population
+from pyhier.runtime import compiling
+from pyhier.runtime.context import RunContext
 
-_MARGIN = 0.6  # refine to this share of the tolerance, so that the check on fresh draws passes
-_MOST_ROUNDS = 4
-_GUIDE_DRAWS = 600
+_MOST_ROUNDS = 4  # of drawing afresh, after a finer quadrature or a better flow
+_GUIDE_DRAWS = 400  # for the Pareto k of the uncorrected guide
 _LARGE = 30_000  # clusters beyond which the posterior is so nearly Gaussian that few particles serve
 _NUTS_ESS_TO_COMPILE, _PAPERS_SIZE = 300, 9  # with more parameters, even the warm-up repays a compile
-
-
-class Target:
-    """The population's posterior, which can refine its own quadrature."""
-
-    def __init__(
-        self, population: Population, likelihood: ShearLikelihood, tolerance: float, job: Job
-    ) -> None:
-        self.population, self._tolerance, self._job = population, tolerance, job
-        self._stuck = False
-        self.count = job.team.count(len(likelihood))
-        self.probes = 96 if self.count < 300 else 48
-        job.report("Finding the mode")
-
-        def search() -> tuple[Tensor, ...]:
-            mode = find_mode(population, likelihood, job.team)
-            return mode.centre, mode.peak, mode.root, *mode.site
-
-        centre, peak, root, *site = job.step("mode", search)
-        self.laplace = Guide.of_population(peak, root)
-        # Each parameter's sd at the mode with the others held. The posterior's is hardly ever less.
-        self.narrowest = torch.cholesky_inverse(root).diagonal().rsqrt()
-        job.report("Integrating the clusters")
-        self.site = Site(*(field.to(likelihood.device) for field in site))
-        with seeded(job.seed, "probes"):
-            probes = self.laplace.sample(2 * self.probes)
-        # Data cut a scatter off from above as a Gaussian in tau would, much sooner than one in ln tau.
-        tau = population.scatters
-        probes[:, tau] = peak[tau] + (1 + probes[:, tau] - peak[tau]).clamp(min=0.15).log()
-        # The series reaches any narrower population, but none of more than twice the variance.
-        reference = peak.clone()
-        reference[tau] = peak[tau].maximum(probes[: self.probes, tau].amax(0) - 0.25)
-        wide = population.at(reference)
-        likelihood = likelihood.at(wide.local)
-        if (reference - centre)[tau].abs().max() > 0.15:
-            self.site = sites.adapt(likelihood, wide.to(likelihood.device).overall(), self.site)
-        design = Design(
-            wide.local, likelihood.shared.local(root.norm(dim=1)[len(root) - likelihood.shared.size :]), 0
-        )
-        self.marginal = MarginalLikelihood(likelihood, self.site, wide, design, job.team)
-        self.marginal.prepare(population.at(probes[: self.probes]))
-        # Where the posterior curves, some probes fall far off it, and no nodes should be spent on those.
-        with torch.no_grad():
-            values = self.log_density(torch.cat([peak[None], probes])).nan_to_num(-torch.inf)
-        typical = values[1:] > values[0] - population.size / 2 - 2 * population.size**0.5
-        self.refine(probes[(~typical).long().argsort(stable=True)[: self.probes]])
-
-    def log_density(self, u: Tensor) -> Tensor:
-        """Less the doubt of it, which keeps the guide and the chains from false peaks far outside."""
-
-        def work(u: Tensor) -> Tensor:
-            return torch.sub(*self.marginal.log_prob(self.population.at(u)))
-
-        return self._job.team.total(work, u) + self.population.log_prior(u)
-
-    def checked_log_density(self, u: Tensor, log_proposal: Tensor) -> Tensor:
-        """The log density, with the doubtful draws that would get some weight integrated afresh."""
-        values, doubt = self._job.team.sum(torch.stack(self.marginal.log_prob(self.population.at(u))))
-        values = (values + self.population.log_prior(u)).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-        log_ratio = values - log_proposal
-        index = ((log_ratio > log_ratio.median() - 3) & (doubt != 0)).nonzero()[:, 0]
-        if len(index):
-            data = self._job.team.sum(self.marginal.direct_log_prob(self.population.at(u[index])))
-            values[index] = (data + self.population.log_prior(u[index])).nan_to_num(-torch.inf, -torch.inf)
-        return values
-
-    def _reported(self, error: float) -> float:
-        self._job.report("Integrating the clusters", None, {"quadrature/error": error})
-        return error
-
-    def refine(self, probes: Tensor) -> float:
-        return self._reported(self.marginal.refine(self.population.at(probes), _MARGIN * self._tolerance))
-
-    def error(self, probes: Tensor) -> float:
-        return self._reported(self.marginal.error(self.population.at(probes)))
-
-    def mend(self, sampler: ImportanceSampler) -> bool:
-        """Refine where a sampler's weight has gone, if the error there could spoil the weights."""
-        probes = _weighted_draws(sampler, self.population).thinned(self.probes)
-        if self._stuck or self.error(probes) <= 3 * self._tolerance:
-            return False
-        self._stuck = self.refine(probes) > self._tolerance
-        return True
 
 
 def _weighted_draws(sampler: ImportanceSampler, population: Population) -> Draws:
     return Draws.of_weights(sampler.sample.u, sampler.sample.log_density, sampler.weights, population)
 
 
-def _run_nuts(target: Target, pilot: Draws, config: Config, job: Job, name: str) -> nuts.Chains:
-    whitening, device = Warp.fitted(pilot.u[0]), target.marginal.device
-    alone = job.team.size == 1 and device.type == "cpu"
-    slow = config.ess >= _NUTS_ESS_TO_COMPILE or target.population.size > _PAPERS_SIZE
-    worthwhile = slow and target.count < _LARGE
-    wanted = worthwhile if config.compile == "auto" else config.compile
-    wanted &= target.marginal.likelihood.shared.groups == 1  # sorting clusters by survey cannot be traced
-    plan = nuts.Plan(
-        150,
-        (0.8, 0.95, 0.99),
-        adapt_mass=False,
-        fused=wanted and alone and compilation.can_compile(device),
-        parallel=alone,
-    )
+def _run_nuts(
+    model: MarginalModel, pilot: Draws, config: Config, context: RunContext, name: str
+) -> nuts.Chains:
+    population, device = model.population, model.marginal.clusters.device
+    alone = context.processes.size == 1 and device.type == "cpu"
+    slow = config.ess >= _NUTS_ESS_TO_COMPILE or population.size > _PAPERS_SIZE
+    wanted = slow and len(model.marginal.clusters) < _LARGE if config.compile == "auto" else config.compile
+    compiled = wanted and alone and model.marginal.traceable and compiling.can_compile(device)
+    traceable = partial(model.log_density, hand_over=False) if compiled else None
+    plan = nuts.Plan(150, (0.8, 0.95, 0.99), adapt_mass=False, traceable=traceable, parallel=alone)
     return nuts.sample(
-        target.log_density, whitening, target.population, config.nuts, plan, config.ess, job, name
+        model.log_density, Warp.fitted(pilot.u[0]), population, config.nuts, plan, config.ess, context, name
     )
 
 
-def fit_integrated(likelihood: ShearLikelihood, population: Population, config: Config, job: Job) -> Estimate:
-    tolerance = config.quadrature.tolerance
-    target = Target(population, likelihood, tolerance, job)
-    particles = 32 if target.count < _LARGE else 8
-    schedule = Schedule(particles, rate=0.4, window=8, halvings=3, most_steps=1000, adaptive=False)
-    fitted = job.step(
-        "guide", lambda: fit_guide(target.log_density, target.laplace, schedule, population, job)
-    )
-    guide = Guide(*fitted["guide"])
-    floor = 0.7 * target.narrowest
-    proposal: Proposal | Flow = Proposal.around(
-        guide.loc, torch.linalg.cholesky(widened(guide.root @ guide.root.T, floor))
-    )
+def _sample(
+    model: MarginalModel, guide: Guide, converged: bool, config: Config, context: RunContext
+) -> tuple[Draws, dict[str, Check], float]:
+    """The posterior's draws, the sampler's checks, and the quadrature's error at those draws."""
+    population, tolerance = model.population, config.quadrature.tolerance
+    tails = [
+        Tail(*tail) for tail in context.step("tails", lambda: list(map(tuple, find_tails(model, guide))))
+    ]
+    approximation: Guide | Flow = guide
+    wanted = config.ess if config.method == "svi" else 0
+    stuck = False  # whether refinement has run out of steps or budget
 
-    stuck = False
     for round_ in range(_MOST_ROUNDS):
-        sampler = ImportanceSampler(
-            target.checked_log_density, proposal, floor, population, job, f"importance{round_}"
-        )
-        sampler.tune(config.ess if config.method == "svi" else 0, partial(target.mend, sampler))
-        proposal, draws = sampler.proposal, _weighted_draws(sampler, population)
-        last = round_ == _MOST_ROUNDS - 1 or stuck
+        last = round_ == _MOST_ROUNDS - 1
+        sampler = ImportanceSampler(model, Proposal(approximation, tails), context, f"importance{round_}")
+        if not last and flow.would_pay(sampler, wanted, model.marginal.draw_cost()):
+            approximation = flow.fit_flow(model, approximation, context, f"flow{round_}")
+            sampler = ImportanceSampler(
+                model, Proposal(approximation, tails), context, f"flow-importance{round_}"
+            )
+        draws = _weighted_draws(sampler, population)
+
         # Before a long run, make sure on the pilot that it will not have to be repeated.
         long = config.method == "nuts" or config.ess > 10 * sampler.ess
-        if last or not long or target.error(draws.thinned(target.probes)) < 0.85 * tolerance:
-            if config.method == "nuts":
-                chains = _run_nuts(target, draws, config, job, f"nuts{round_}")
-                draws, verdict = Draws.of_chains(chains, population), chains.checks
-            else:
-                sampler.run(config.ess)
-                draws, k = _weighted_draws(sampler, population), sampler.weights.pareto_k
-                verdict = checks.of_importance(k, sampler.ess, config.ess, fitted["converged"], sampled=False)
-            error = target.error(draws.thinned(target.probes))
-            if error <= tolerance or last:
-                break
-        # Three times as many, evenly spaced, include the draws at which the check failed.
-        stuck = target.refine(draws.thinned(3 * target.probes)) > tolerance
+        if long and not (last or stuck) and model.error(draws.thinned(PROBES)) > 0.8 * tolerance:
+            stuck = model.refine(draws.thinned(3 * PROBES)) > tolerance
+            sampler = ImportanceSampler(model, sampler.proposal, context, f"refined-importance{round_}")
 
-    ratios = job.step("guide-check", lambda: try_guide(target.log_density, guide, _GUIDE_DRAWS)[2])
-    job.report("Summarising the clusters")
-    u = representatives(population, draws.thinned(4000), clusters.draws_for(target.count))
-    populations = population.at(u)
-    central = likelihood.at(populations.local.mean(0))
-    site, missed = sites.look_again(central, populations.to(likelihood.device).average(), target.site)
-    table, fewest = clusters.summarise(likelihood, site, populations, target.count)
-    verdict |= checks.of_width(float((draws.thinned(4000).std(0) / target.narrowest).min()))
-    verdict |= checks.of_quadrature(
-        error, tolerance, min(job.team.gather(fewest)), max(job.team.gather(missed))
+        heavy_tail = False
+        if config.method == "nuts":
+            chains = _run_nuts(model, draws, config, context, f"nuts{round_}")
+            draws, verdict = Draws.of_chains(chains, population), chains.checks
+        else:
+            sampler.run(config.ess, give_up=not last)
+            draws, k = _weighted_draws(sampler, population), sampler.weights.pareto_k
+            verdict = checks.of_importance(k, sampler.ess, config.ess, converged, sampled=False)
+            heavy_tail = k > PARETO_K_LIMIT or sampler.ess < config.ess
+
+        error = model.error(draws.thinned(PROBES))
+        if last or not (heavy_tail or (error > tolerance and not stuck)):
+            break
+        if error > tolerance and not stuck:
+            # Three times as many, evenly spaced, include the draws at which the check failed.
+            stuck = model.refine(draws.thinned(3 * PROBES)) > tolerance
+        if heavy_tail:
+            approximation = flow.fit_flow(model, approximation, context, f"flow-again{round_}")
+    return draws, verdict, error
+
+
+def fit_integrated(
+    clusters: Clusters, population: Population, config: Config, context: RunContext
+) -> Estimate:
+    """The posterior of a population by SVI and importance sampling, or by NUTS, and that of its clusters."""
+    processes, tolerance = context.processes, config.quadrature.tolerance
+    count = processes.count(len(clusters))
+    # A draw of NUTS takes several gradients, and each costs three densities.
+    expected_draws = 3000 + config.ess * (2 if config.method == "svi" else 30)
+    model = MarginalModel(clusters, population, tolerance, expected_draws, context)
+    schedule = Schedule(
+        GradientDescent, 32 if count < _LARGE else 8, rate=0.4, window=8, halvings=3, most_steps=400
     )
-    each = target.marginal.of_clusters(population.at(draws.thinned(validation.draws_for(target.count))))
-    names = [*clusters.columns(likelihood), *validation.COLUMNS]
-    columns = dict(zip(names, [*table.T, *validation.leave_one_out(each).T], strict=True))
+    fitted = context.step("guide", lambda: fit_guide(model, model.laplace, schedule, context))
+    guide = Guide(*fitted["guide"])
+    draws, verdict, error = _sample(model, guide, fitted["converged"], config, context)
+    ratios = context.step("guide-check", lambda: try_guide(model.log_density, guide, _GUIDE_DRAWS)[2])
+
+    context.report("Summarising the clusters")
+    few = population.at(representatives(population, draws.thinned(4000), cluster_posteriors.draws_for(count)))
+    placement, missed = look_again(clusters, few.average().to(clusters.device), model.marginal.placement)
+    table, fewest = cluster_posteriors.summarise(clusters, placement, few, count)
+    each = model.marginal.of_clusters(population.at(draws.thinned(cross_validation.draws_for(count))))
+    names = [*cluster_posteriors.columns(clusters), *cross_validation.COLUMNS]
+    columns: dict[str, Tensor] = dict(
+        zip(names, [*table, *cross_validation.leave_one_out(each).T], strict=True)
+    )
+
+    # Each parameter's sd at the mode with the others held. The posterior's is hardly ever less.
+    narrowest = torch.cholesky_inverse(model.laplace.root).diagonal().rsqrt()
+    verdict |= checks.of_width(float((draws.thinned(4000).std(0) / narrowest).min()))
+    verdict |= checks.of_quadrature(
+        error, tolerance, min(processes.gather(fewest)), max(processes.gather(missed))
+    )
     summary = summarise_guide(guide, population, ratios, fitted["elbo"])
-    return Estimate(draws, columns, site, verdict, summary, target.marginal.census())
+    return Estimate(draws, columns, placement, verdict, summary, model.marginal.census())

@@ -11,12 +11,13 @@ from torch import Tensor
 from pyhier.config import NutsConfig
 from pyhier.inference import checks
 from pyhier.inference.chain import STATISTICS, advance, potential_and_gradient
-from pyhier.inference.guide import Guide, LogDensity
-from pyhier.inference.job import Job, seeded
+from pyhier.inference.guide import Guide
+from pyhier.inference.model import LogDensity
 from pyhier.inference.posterior import Check
 from pyhier.inference.warp import Warp
-from pyhier.inference.workers import single_threaded, worker_count, workers
-from pyhier.model.population import Population
+from pyhier.population.population import Population
+from pyhier.runtime.context import RunContext, seeded
+from pyhier.runtime.workers import single_threaded, worker_count, workers
 
 _FIRST_BLOCK, _LONGEST_BLOCK = 100, 1000
 _MOST_DRAWS_PER_ESS = 25
@@ -35,7 +36,7 @@ class Plan(NamedTuple):
     warmup: int
     acceptance: tuple[float, ...]  # targets, tried in turn while there are divergences
     adapt_mass: bool
-    fused: bool
+    traceable: LogDensity | None  # a form of the density to compile: see `potential_and_gradient`
     parallel: bool
 
 
@@ -64,7 +65,7 @@ def _assemble(
     return Chains(x, statistics, diagnostics, checks.of_chains(statistics, diagnostics, config, ess))
 
 
-def _report(job: Job, chains: Chains, population: Population, ess: int) -> None:
+def _report(context: RunContext, chains: Chains, population: Population, ess: int) -> None:
     scalars = {f"nuts/{name}": check.value for name, check in chains.checks.items()}
     scalars |= {
         f"nuts/{name}": chains.statistics[name].mean()
@@ -73,7 +74,7 @@ def _report(job: Job, chains: Chains, population: Population, ess: int) -> None:
     values = population.parameters(chains.x[..., : population.size]).flatten(0, 1)
     for name, column in zip(population.names, values.T, strict=True):
         scalars |= {f"mean/{name}": column.mean(), f"sd/{name}": column.std()}
-    job.report("Sampling with NUTS", min(chains.diagnostics["ess"].min() / ess, 1), scalars)
+    context.report("Sampling with NUTS", min(chains.diagnostics["ess"].min() / ess, 1), scalars)
 
 
 def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
@@ -100,7 +101,7 @@ def sample(
     config: NutsConfig,
     plan: Plan,
     ess: int,
-    job: Job,
+    context: RunContext,
     name: str,
 ) -> Chains:
     """Chains that start from draws of the guide. After a divergence they start again with smaller steps."""
@@ -108,22 +109,25 @@ def sample(
     count = worker_count(config.chains) if plan.parallel else 1
     warmup = plan.warmup if config.warmup == "auto" else config.warmup
     targets = plan.acceptance if config.target_accept == "auto" else (config.target_accept,)
-    with seeded(job.seed, name):
+    with seeded(context.seed, name):
         starts = torch.randn(config.chains, size, dtype=torch.float64)
     states = [{"position": x, "step_size": 0.5, "inverse_mass": torch.ones_like(x)} for x in starts]
 
+    def whitened(density: LogDensity) -> LogDensity:
+        return lambda w: density(guide.transform(w)) + guide.log_jacobian(w)
+
     with single_threaded(count > 1):
-        job.report("Compiling the density" if plan.fused else "Warming up NUTS")
+        context.report("Compiling the density" if plan.traceable else "Warming up NUTS")
         evaluate = potential_and_gradient(
-            lambda w: log_density(guide.transform(w)) + guide.log_jacobian(w), size, plan.fused
+            whitened(log_density), size, plan.traceable and whitened(plan.traceable)
         )
         with workers(lambda *task: _as_arrays(advance(evaluate, *_as_tensors(task))), count) as run:
 
             def block(label: str, warmup: int, draws: int, options: dict[str, Any]) -> list[Any]:
                 tasks = [
-                    (s, (job.seed, f"{label} {i}"), warmup, draws, options) for i, s in enumerate(states)
+                    (s, (context.seed, f"{label} {i}"), warmup, draws, options) for i, s in enumerate(states)
                 ]
-                return job.step(label, lambda: _as_tensors(run(_as_arrays(tasks))))
+                return context.step(label, lambda: _as_tensors(run(_as_arrays(tasks))))
 
             for target in targets:
                 options = {
@@ -131,7 +135,7 @@ def sample(
                     "max_tree_depth": config.max_tree_depth,
                     "adapt_mass_matrix": plan.adapt_mass,
                 }
-                job.report("Warming up NUTS")
+                context.report("Warming up NUTS")
                 blocks: list[Any] = []
                 draws = _FIRST_BLOCK
                 while draws:
@@ -140,7 +144,7 @@ def sample(
                     )
                     states = [chain[0] for chain in blocks[-1]]
                     chains = _assemble(blocks, guide, population, config, ess)
-                    _report(job, chains, population, ess)
+                    _report(context, chains, population, ess)
                     retry = target != targets[-1] and not chains.checks["divergences"].passed
                     draws = 0 if retry else _draws_wanted(chains, ess)
                 if not retry:

@@ -1,89 +1,126 @@
-"""The proposal for importance sampling: a mixture of Student-t distributions, adapted to weighted draws."""
+"""The proposal for importance sampling: the fitted guide with heavier tails, and any mass that it lacks.
 
-import math
+A guide that SVI has fitted is narrower than the posterior's tails, so its normals are replaced by Student-t
+variables. It also sits on one peak. Under a wide prior there may be more mass on a plateau far from that,
+where the data have stopped changing: no mass is too small for a faint cluster, for example. `find_tails`
+walks out along every coordinate to look, and each tail that it finds joins the proposal.
+"""
+
 from typing import NamedTuple
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-_CORE_FREEDOM = 14.0
-# One wide component keeps the weights bounded, whatever the others have missed.
-_GUARD_FREEDOM, _GUARD_SHARE, _GUARD_WIDTH = 4.0, 0.12, 1.15
-_DRAWS_PER_COMPONENT = 200
-_MOST_COMPONENTS = 8
-_EM_ROUNDS = 12
+from pyhier.inference.guide import Guide
+from pyhier.inference.model import Model
+from pyhier.inference.svi import Approximation
+
+# The guide's own draws: nearly normal ones, and a share of wide ones that keep the weights bounded.
+_CORE_FREEDOM, _WIDE_FREEDOM, _WIDE_SHARE, _WIDE_SCALE = 40.0, 5.0, 0.15, 1.15
+
+_FIRST_STEP, _MOST_STEPS = 5.0, 16  # a walk's first step in the guide's sd; each is sqrt(2) times the last
+_MATTERS = 1e-3  # a tail that adds this share to any parameter's variance joins the proposal
+_FAR = 8.0  # sd; a tail that lies further out has a shape of its own
 
 
-class Proposal(NamedTuple):
-    share: Tensor  # (C,)
-    loc: Tensor  # (C, P)
-    root: Tensor  # (C, P, P), lower triangular
-    freedom: Tensor  # (C,)
+class Tail(NamedTuple):
+    """A Student-t distribution with no correlations, and its share of the draws."""
 
-    @classmethod
-    def around(cls, loc: Tensor, root: Tensor) -> "Proposal":
-        """A Gaussian, with heavier tails."""
-        core = cls(loc.new_ones(1), loc[None], root[None], loc.new_full((1,), 3 * _CORE_FREEDOM))
-        return core._guarded(loc, root)
+    share: Tensor
+    loc: Tensor
+    scale: Tensor
 
-    def _guarded(self, loc: Tensor, root: Tensor) -> "Proposal":
-        guard = (loc.new_tensor(_GUARD_SHARE), loc, _GUARD_WIDTH * root, loc.new_tensor(_GUARD_FREEDOM))
-        core = self._replace(share=self.share * (1 - _GUARD_SHARE))
-        return Proposal(*(torch.cat([old, new[None]]) for old, new in zip(core, guard, strict=True)))
 
+def _student(freedom: float, loc: Tensor, scale: Tensor | float) -> dist.TorchDistribution:
+    root = (scale * torch.ones_like(loc)).diag()
+    return dist.MultivariateStudentT(loc.new_tensor(freedom), loc, root, validate_args=False)
+
+
+class Proposal:
+    """A mixture of an approximation with heavy tails and any `Tail`s."""
+
+    def __init__(self, approximation: Approximation, tails: list[Tail]) -> None:
+        self.approximation, origin = approximation, torch.zeros_like(approximation.loc)
+        self._normals = [_student(_CORE_FREEDOM, origin, 1.0), _student(_WIDE_FREEDOM, origin, _WIDE_SCALE)]
+        self._tails = [_student(_WIDE_FREEDOM, tail.loc, tail.scale) for tail in tails]
+        shares = origin.new_tensor([1 - _WIDE_SHARE, _WIDE_SHARE, *(tail.share for tail in tails)])
+        self._shares = shares / shares.sum()
+
+    @torch.no_grad()
     def sample(self, count: int) -> Tensor:
-        component = torch.multinomial(self.share, count, replacement=True)
-        freedom = self.freedom[component]
-        x = torch.randn(count, self.loc.shape[1], dtype=self.loc.dtype)
-        x *= (freedom / torch.distributions.Chi2(freedom, validate_args=False).sample()).sqrt()[:, None]
-        for index, (loc, root) in enumerate(zip(self.loc, self.root, strict=True)):
-            rows = (component == index).nonzero()[:, 0]
-            x[rows] = loc + x[rows] @ root.T
-        return x
+        component = torch.multinomial(self._shares, count, replacement=True)
+        u = self._shares.new_empty(count, len(self.approximation.loc))
+        for k, source in enumerate(self._normals + self._tails):
+            if number := int((component == k).sum()):
+                draws = source.sample((number,))
+                u[component == k] = self.approximation.transform(draws) if k < len(self._normals) else draws
+        return u
 
-    def _terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each component's log density with its share, and its squared distance: (C, S)."""
-        size, freedom = x.shape[1], self.freedom[:, None]
-        pairs = zip(self.loc, torch.linalg.inv(self.root), strict=True)
-        distance = torch.stack([(inverse @ (x - loc).T).square().sum(0) for loc, inverse in pairs])
-        constant = (
-            ((freedom + size) / 2).lgamma() - (freedom / 2).lgamma() - size / 2 * (freedom * math.pi).log()
-        )
-        constant += (self.share.log() - self.root.diagonal(0, 1, 2).log().sum(1))[:, None]
-        return constant - (freedom + size) / 2 * (distance / freedom).log1p(), distance
-
-    def log_prob(self, x: Tensor) -> Tensor:
-        return self._terms(x)[0].logsumexp(0)
+    @torch.no_grad()
+    def log_prob(self, u: Tensor) -> Tensor:
+        eps, log_jacobian = self.approximation.inverse(u)
+        terms = [source.log_prob(eps) - log_jacobian for source in self._normals]
+        terms += [tail.log_prob(u) for tail in self._tails]
+        return (torch.stack(terms, 1).nan_to_num(-torch.inf) + self._shares.log()).logsumexp(1)
 
 
-def widened(covariance: Tensor, floor: Tensor) -> Tensor:
-    """With no sd below ``floor``. Draws from a proposal that has collapsed need not show that it has."""
-    return covariance + (floor**2 - covariance.diagonal()).clamp(min=0).diag()
+def _walk(model: Model, start: Tensor, first: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
+    """Walk both ways along each coordinate, until the log density has dropped by that coordinate's ``depth``.
+
+    Returns the offsets and the log density relative to the start, each (steps, 2, size); -inf after the end.
+    """
+    size = len(start)
+    lengths = 2 ** (torch.arange(_MOST_STEPS, dtype=start.dtype) / 2)
+    offsets = lengths[:, None, None] * torch.stack([-first, first])
+    heights, height = torch.full_like(offsets, -torch.inf), model.log_density(start[None])
+    going = torch.ones(2, size, dtype=torch.bool)
+    for step in range(_MOST_STEPS):
+        if going.any():
+            heights[step, going] = model.log_density(start + offsets[step].diag_embed()[going]) - height
+            going = heights[step] > -depth
+    return offsets, heights.nan_to_num(-torch.inf)
 
 
-def adapt(x: Tensor, weights: Tensor, floor: Tensor) -> Proposal:
-    """Fit a proposal to weighted draws by EM, with as many components as they can support."""
-    size = x.shape[1]
-    while (ess := float(weights.sum() ** 2 / weights.square().sum())) < 10 * size:
-        weights = weights.clamp(min=1e-300) ** 0.8  # too few draws count: go part of the way
-    weights = weights / weights.sum()
-    loc, covariance = weights @ x, widened(x.T.cov(aweights=weights), floor)
-    root = torch.linalg.cholesky(covariance)
-    count = min(max(int(ess / _DRAWS_PER_COMPONENT), 1), _MOST_COMPONENTS)
-    seeds = x[torch.multinomial(weights, count)]
-    freedom = x.new_full((count,), _CORE_FREEDOM)
-    mixture = Proposal(
-        x.new_full((count,), 1 / count), (loc + seeds) / 2, root.expand(count, -1, -1), freedom
+def _moments(offsets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and sd along the first axis."""
+    mean = (weights * offsets).sum(0) / weights.sum(0)
+    return mean, ((weights * (offsets - mean) ** 2).sum(0) / weights.sum(0)).sqrt()
+
+
+@torch.no_grad()
+def find_tails(model: Model, guide: Guide) -> list[Tail]:
+    """The tails, beyond the reach of a guide, that hold enough mass to change a parameter's variance."""
+    population, sd = model.population, guide.root.norm(dim=1)
+    # A plateau's share of a variance goes as its height times the cube of its length, which the prior sets.
+    lengths = (3 * population.coordinate_widths() / sd).clamp(min=_FIRST_STEP)
+    offsets, heights = _walk(
+        model, guide.loc, _FIRST_STEP * sd, 3 * lengths.log() - torch.tensor(_MATTERS).log()
     )
-    borrowed = 2 * size / ess  # each component borrows this much weight from the overall covariance
-    for _ in range(_EM_ROUNDS):
-        log_terms, distance = mixture._terms(x)
-        owned = log_terms.softmax(0) * weights + 1e-300
-        pull, share = owned * (_CORE_FREEDOM + size) / (_CORE_FREEDOM + distance), owned.sum(1)
-        centres = pull @ x / pull.sum(1, keepdim=True)
-        offset = x - centres[:, None]
-        scatter = (offset.mT * pull[:, None]) @ offset + borrowed * covariance
-        mixture = Proposal(
-            share, centres, torch.linalg.cholesky(scatter / (share + borrowed)[:, None, None]), freedom
-        )
-    return mixture._guarded(loc, root)
+    mass = (
+        heights.exp() * (offsets / sd).abs() * 0.35 / 2.5
+    )  # each step's, over the peak's; 2.5 is sqrt(2 pi)
+
+    arms = torch.cat([guide.root.T, -guide.root.T])
+    centre, near = population.parameters(guide.loc), population.parameters(guide.loc + arms)
+    moved = population.parameters(guide.loc + offsets.diag_embed()) - centre
+    distance = (moved / ((near - centre).square().sum(0) / 2).sqrt()).nan_to_num(0, 0, 0).abs().amax(-1)
+    added = (mass * distance**2).sum(0)
+
+    tails = []
+    for side, j in (added > _MATTERS / 10).nonzero().tolist():
+        weights = mass[:, side, j] * distance[:, side, j]  # between the mass, and its share of the variance
+        loc, scale, gain = guide.loc.clone(), 1.2 * sd, 1.0
+        shift, width = _moments(offsets[:, side, j], weights)
+        if _moments(distance[:, side, j], weights)[0] > _FAR:
+            # The other coordinates are free of the data out there, and may spread as far as their priors let them.
+            loc[j] += shift
+            around, drops = _walk(model, loc, sd / 2, torch.full_like(sd, 6.0))
+            means, widths = _moments(around.flatten(0, 1), (drops.exp() * around.abs()).flatten(0, 1))
+            means[j], widths[j] = -shift, sd[j]
+            loc, scale = loc + means, torch.maximum(widths, sd)
+            gain = float((scale / sd).prod())
+        loc[j], scale[j] = guide.loc[j] + shift, torch.maximum(width, shift.abs() / 3)
+        if (importance := gain * (added[side, j] + mass[:, side, j].sum())) > _MATTERS:
+            tails.append(Tail((importance / (1 + importance)).clamp(min=0.01), loc, scale))
+    return tails

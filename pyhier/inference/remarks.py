@@ -5,10 +5,13 @@ import torch
 
 from pyhier.catalog.table import listing
 from pyhier.inference.posterior import Posterior
-from pyhier.model import sites
-from pyhier.model.likelihood import ShearLikelihood
-from pyhier.model.population import Population, Populations
-from pyhier.model.team import Team
+from pyhier.likelihood.forward import Haloes
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.peaks import find_peaks, poor_fit
+from pyhier.population.draws import PopulationDraws
+from pyhier.population.population import Population
+from pyhier.runtime import compiling
+from pyhier.runtime.processes import ProcessGroup
 
 _ABSURD = 14.0  # sd of chi^2: for eight bins, one chance in 10^10
 _VAGUE_LNC = 0.35  # posterior sd of mu_lnc: a factor of 2 each way, at 95%
@@ -16,8 +19,14 @@ _VAGUE_LNC = 0.35  # posterior sd of mu_lnc: a factor of 2 each way, at 95%
 
 def _on_priors(posterior: Posterior, population: Population) -> list[str]:
     loose, strained = [], []
-    for name, (mean, width) in population.prior_moments().items():
-        parameter = posterior.parameters[name]
+    for name, prior in population.priors.items():
+        if (
+            name not in posterior.parameters
+            or name.startswith("rho_")
+            or name[3:] in posterior.components[3:]
+        ):
+            continue  # the default priors on correlations and on an observable's mean are meant to be mild
+        parameter, mean, width = posterior.parameters[name], float(prior.mean), float(prior.stddev)
         if abs(parameter.mean - mean) > 3 * width:
             strained.append(name)
         elif (
@@ -42,40 +51,49 @@ def _on_concentration(posterior: Posterior) -> list[str]:
     ]
 
 
-def _misfits(posterior: Posterior, likelihood: ShearLikelihood, centre: Populations) -> list[str]:
-    """The clusters that no halo comes near."""
-    likelihood = likelihood.at(centre.local).at_level(1)
-    x = [
-        torch.tensor(posterior.clusters[f"{name}_mean"], device=likelihood.device)[:, None]
-        for name in ("lnM", "lnc")
-    ]
-    index = sites.poor_fit(likelihood, -2 * likelihood.log_prob(x)[:, 0], _ABSURD).nonzero()[:, 0]
+def _misfits(posterior: Posterior, clusters: Clusters, centre: PopulationDraws) -> list[str]:
+    """The ids of the clusters that no halo comes near."""
+    clusters = clusters.at(centre.nuisance).at_level(2)
+    means = (
+        torch.tensor(posterior.clusters[f"{name}_mean"], device=clusters.device) for name in ("lnM", "lnc")
+    )
+    index = poor_fit(clusters, -2 * clusters.shear.log_prob(Haloes.of(*means))[0, 0], _ABSURD).nonzero()[:, 0]
     if not len(index):
         return []
     # The mean of a thin, curved posterior can lie off it, so these are judged again at their peaks.
-    part = likelihood.select(index)
-    peaks = sites.find_peaks(part, centre.to(likelihood.device).overall())[0]
-    absurd = sites.poor_fit(part, -2 * part.log_prob(list(peaks[..., None].unbind(1)))[:, 0], _ABSURD)
+    part = clusters.select(index)
+    prior = part.prior(centre.to(clusters.device).overall())
+    peaks = part.haloes(list(find_peaks(part, prior).within(prior).mean))
+    absurd = poor_fit(part, -2 * part.shear.log_prob(peaks)[0, 0], _ABSURD)
     return np.asarray(posterior.catalog.ids[index[absurd].cpu().numpy()]).tolist()
 
 
 def remarks(
-    posterior: Posterior, population: Population, likelihood: ShearLikelihood, centre: Populations, team: Team
+    posterior: Posterior,
+    population: Population,
+    clusters: Clusters,
+    centre: PopulationDraws,
+    processes: ProcessGroup,
 ) -> list[str]:
+    """Sentences on the priors' part in the result, on wild data, and on how the fit ran."""
     notes = []
     if "ln1pz" not in posterior.components and posterior.config.model.redshift == "auto":
         notes.append(
             f"All clusters are at z = {posterior.catalog.z_lens[0]:g}, so the model leaves redshift out."
         )
-    if team.count(len(likelihood)) < 3:
+    if processes.count(len(clusters)) < 3:
         notes.append("With so few clusters, the prior dominates the population's posterior.")
     else:
         notes += _on_priors(posterior, population) + _on_concentration(posterior)
-    critical = likelihood.bins.critical
-    if count := team.count(0 if critical is None else int(critical.count_nonzero())):
+    critical = clusters.shear.catalogue.bins.flat.critical
+    if count := processes.count(0 if critical is None else int(critical.count_nonzero())):
         notes.append(f"Bins with a precise |g| above 2: {count:,}. Each is given an error of 0.005 on 1/g.")
-    if ids := [name for share in team.gather(_misfits(posterior, likelihood, centre)) for name in share]:
+    if ids := [name for share in processes.gather(_misfits(posterior, clusters, centre)) for name in share]:
         notes.append(
             f"No halo comes near the profile of {listing(ids, 5)}. A wild bin can move the population."
+        )
+    if compiling.failures:
+        notes.append(
+            f"Compiling failed, so the fit ran more slowly, with the same result ({compiling.failures[0]})."
         )
     return notes

@@ -34,10 +34,11 @@ class Warp(NamedTuple):
         )
 
     def transform(self, w: Tensor) -> Tensor:
+        """Standard normals, (..., size), to the coordinates of the density."""
         v = w @ self.root.T
         return self.loc + self.slope * v + self.bend * _hinge(v)
 
     def log_jacobian(self, w: Tensor) -> Tensor:
-        """Up to a constant."""
+        """The log Jacobian of `transform`, up to a constant."""
         v = w @ self.root.T
         return (self.slope + self.bend * v / (v * v + _SOFTNESS).sqrt()).log().sum(-1)

@@ -8,12 +8,14 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from pyhier.lensing import nfw, offsets, spheres
 from pyhier.lensing.lookup import Lookup, blend, constant
 from pyhier.lensing.profiles import NFW, Profile
 
 _NFW = NFW()
+LN_LARGEST_OFFSET = 6.9  # ln(d / r_s) at the end of the tables of offset haloes
 _LN_X_MAX = 40.0
 _LN_RANGE = (-80.0, 80.0)  # of a normal float32
 _LEAST_REUSE = 4  # points for each looked-up vector; with fewer, the whole table is faster than its factors
@@ -123,3 +125,12 @@ def surface_density(
         matters = offset > _NEGLIGIBLE_OFFSET * radius
         f, g = torch.where(matters, moved[0], f), torch.where(matters, moved[1], g)
     return amplitude * f * density, amplitude * g * density
+
+
+def ln_enclosed(profile: Profile, ln_c: Tensor) -> Tensor:
+    """ln m(c), where m is the integral of density x^2 dx out to c, for any concentration."""
+    if not isinstance(profile, NFW):
+        return _centred_tables(profile, ln_c.dtype, ln_c.device)[0](ln_c, _LN_X_MAX)
+    # m = ln(1 + c) - c / (1 + c) cancels at small c, where it goes as c^2.
+    held = ln_c.clamp(min=-7.0)
+    return (softplus(held) - held.sigmoid()).log() + 2 * (ln_c - held)

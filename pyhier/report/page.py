@@ -14,8 +14,8 @@ from pyhier import __version__
 from pyhier.analysis.predictive import LEVEL, PredictiveCheck
 from pyhier.atomic import write_bytes
 from pyhier.inference.posterior import Posterior
-from pyhier.model.effects import Prior, effects_from
-from pyhier.model.shared import SharedParameters
+from pyhier.likelihood.effects import Prior, effects_from
+from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.report import words
 from pyhier.report.figures import style
 from pyhier.report.figures.clusters import MOST_CURVES
@@ -58,7 +58,7 @@ def _number(value: float | None, limit: float | None = None) -> str:
 
 def _priors(posterior: Posterior) -> dict[str, Prior]:
     """Of the shared parameters."""
-    shared = SharedParameters(effects_from(posterior.config.effects), posterior.catalog.surveys)
+    shared = NuisanceParameters(effects_from(posterior.config.effects), posterior.catalog.surveys)
     return {name: scalar.prior for name, scalar in shared.scalars.items()}
 
 

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 if TYPE_CHECKING:
-    from pyhier.inference.job import Progress
+    from pyhier.runtime.context import Progress
 
 
 class TensorBoard:

@@ -18,7 +18,7 @@ from pyhier.inference.posterior import Check, Posterior
 from pyhier.report import words
 
 if TYPE_CHECKING:
-    from pyhier.inference.job import Progress
+    from pyhier.runtime.context import Progress
 
 _FIRST_STAGE = "Reading the catalogue"
 _LONGEST_SILENCE = 15.0  # seconds, in a log

@@ -18,8 +18,8 @@ from pyhier.run import directory, store
 from pyhier.run.inputs import open_catalog, settings_for
 
 if TYPE_CHECKING:
-    from pyhier.inference.job import Progress
-    from pyhier.model.team import Team
+    from pyhier.runtime.context import Progress
+    from pyhier.runtime.processes import ProcessGroup
 
 
 class _Share(NamedTuple):
@@ -32,10 +32,10 @@ class _Share(NamedTuple):
     finished: bool
 
 
-def _current_team() -> "Team":
-    from pyhier.model.team import Team
+def _current_processes() -> "ProcessGroup":
+    from pyhier.runtime.processes import ProcessGroup
 
-    return Team.current()
+    return ProcessGroup.current()
 
 
 def _begin(
@@ -45,25 +45,25 @@ def _begin(
     if folder is not None:
         directory.check_free(folder, resume)
     catalog, config = open_catalog(source, config)
-    from pyhier.inference import engine  # only now, so that a bad file is refused without waiting for torch
+    from pyhier.inference import resolve  # only now, so that a bad file is refused without waiting for torch
 
-    team = _current_team()
-    config = engine.settle(catalog, config, team)
+    processes = _current_processes()
+    config = resolve.resolve_config(catalog, config, processes)
     if folder is not None:
         stack.enter_context(directory.claim(folder, catalog, config, resume))
     common = (
         config,
-        engine.has_redshift(catalog, config),
+        resolve.has_redshift(catalog, config),
         folder,
         bool(folder and (folder / store.SUMMARY).exists()),
     )
-    if team.size == 1:
+    if processes.size == 1:
         return [_Share(catalog, *common)], lambda: catalog
     # During the fit this process too holds only its share; the whole waits on disk.
     spill = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     np.savez(spill, allow_pickle=False, **catalog.to_arrays())
     spill.seek(0)
-    shares = [_Share(catalog.select(rows), *common) for rows in team.shares(len(catalog))]
+    shares = [_Share(catalog.select(rows), *common) for rows in processes.shares(len(catalog))]
     return shares, lambda: Catalog.from_arrays(np.load(spill))
 
 
@@ -71,18 +71,18 @@ def _share_out(
     source: Any, config: Config, folder: Path | None, resume: bool, stack: ExitStack
 ) -> tuple[_Share, Callable[[], Catalog] | None]:
     """Only the first process reads the catalogue. If it refuses, all do."""
-    team = _current_team() if "torch" in sys.modules else None
-    if team is None or team.size == 1:
+    processes = _current_processes() if "torch" in sys.modules else None
+    if processes is None or processes.size == 1:
         shares, restore = _begin(source, config, folder, resume, stack)
         return shares[0], restore
     parcels: list[Any] | None = None
     whole = None
-    if team.rank == 0:
+    if processes.rank == 0:
         try:
             parcels, whole = _begin(source, config, folder, resume, stack)
         except InputError as error:
-            parcels = [error] * team.size
-    share = team.deal(parcels)
+            parcels = [error] * processes.size
+    share = processes.deal(parcels)
     if isinstance(share, InputError):
         raise share
     return share, whole
@@ -140,7 +140,7 @@ def fit(
             posterior = _infer(share, whole, callback, stack)
     if report and whole is not None and posterior.path is not None:
         if callback:
-            from pyhier.inference.job import Progress
+            from pyhier.runtime.context import Progress
 
             callback(Progress("Writing the report", None, {}))
         _write_report(posterior, posterior.path)
@@ -154,7 +154,7 @@ def _infer(
     stack: ExitStack,
 ) -> Posterior:
     from pyhier.inference.engine import infer
-    from pyhier.inference.job import Job
+    from pyhier.runtime.context import RunContext
 
     folder, listeners = share.folder, [callback] if callback else []
     if folder is not None and whole is not None:
@@ -167,14 +167,14 @@ def _infer(
             listener(progress)
 
     checkpoints = None if folder is None else folder / directory.CHECKPOINTS
-    job = Job(share.config.seed, _current_team(), checkpoints, tell if listeners else None)
-    posterior = infer(share.catalog, share.config, job, share.with_redshift)
-    tables = job.team.collect(posterior.clusters)
+    context = RunContext(share.config.seed, _current_processes(), checkpoints, tell if listeners else None)
+    posterior = infer(share.catalog, share.config, context, share.with_redshift)
+    tables = context.processes.collect(posterior.clusters)
     if whole is not None:
         posterior.catalog = whole()
         posterior.clusters = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
         if folder is not None:
-            job.report("Writing the results")
+            context.report("Writing the results")
             store.save(posterior, folder)
     posterior.path = folder
     return posterior

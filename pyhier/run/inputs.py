@@ -40,7 +40,7 @@ def open_catalog(source: Any, config: Config) -> tuple[Catalog, Config]:
     """The catalogue as the fit will use it, and settings that will find it again."""
     source, settings = config.catalog.path if source is None else source, config.catalog
     if source is None:
-        from pyhier.model.simulation import simulate
+        from pyhier.simulation import simulate
 
         catalog = read_catalog(simulate("xxl", seed=1).columns, settings)
         catalog = dataclasses.replace(catalog, notes=(SAMPLE_NOTE, *catalog.notes))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from pyhier import simulation
 from pyhier.config import ConfigLike, load_config
 from pyhier.lensing.cosmology import Cosmology
-from pyhier.model import simulation
 
 
 def simulate(

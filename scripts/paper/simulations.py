@@ -10,7 +10,7 @@ import pyhier
 from paper.output import Output
 from pyhier.lensing.literature import colossus_cosmology, published_concentration
 from pyhier.lensing.nfw import nfw_shear
-from pyhier.model.presets import PRESETS
+from pyhier.simulation.presets import PRESETS
 
 NOISE_LEVELS, SIZES = (0.1, 0.3, 1.0), (38, 200)
 COUNT, REDSHIFT, SOURCE_DENSITY, SHAPE_NOISE = 632, 0.25, 5.0, 0.28

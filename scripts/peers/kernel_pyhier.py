@@ -3,7 +3,7 @@
 import torch
 
 import pyhier
-from pyhier.model.likelihood import ShearLikelihood
+from pyhier.likelihood.shear import ShearLikelihood
 
 from . import kernel
 from .problem import command_line, read_profiles

@@ -8,7 +8,7 @@ import torch
 import pyhier
 from pyhier.inference.posterior import Check
 from pyhier.lensing.nfw import nfw_shear
-from pyhier.model.priors import parameter_names
+from pyhier.specification import parameter_names
 
 
 @pytest.fixture(scope="session")

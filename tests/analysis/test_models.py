@@ -21,7 +21,7 @@ from pyhier.inference.engine import settle
 from pyhier.lensing.literature import ln_mass_function
 from pyhier.model import surfaces
 from pyhier.model.hierarchy import population_of
-from pyhier.model.team import Team
+from pyhier.runtime.processes import ProcessGroup
 
 Z, PIVOT, WIDTH, DRAWS = 0.3, 33.0, 0.8, 64
 SCATTER, T_SLOPE = np.array([0.3, 0.2]), 0.6  # the scatters of ln c and ln T
@@ -60,7 +60,7 @@ def run(fit, with_draws):
 
     @cache
     def make(model):
-        config = settle(catalog, pyhier.load_config(MODELS[model], device="cpu"), Team())
+        config = settle(catalog, pyhier.load_config(MODELS[model], device="cpu"), ProcessGroup())
         ln_c, c_slopes = 1.2, [-0.1, 0.0]
         if held := surfaces.of(config, True, "cpu")[1]:
             ln_c, c_slopes = held.ln_c, [held.mass_slope, held.redshift_slope]
@@ -243,7 +243,7 @@ def calibrated(fit):
     means = {f"calibration_shear_bias_{name}": value for name, value in BIAS.items()}
     return replace(
         fit,
-        config=settle(catalog, pyhier.load_config(SURVEYS, device="cpu", ess=200), Team()),
+        config=settle(catalog, pyhier.load_config(SURVEYS, device="cpu", ess=200), ProcessGroup()),
         catalog=catalog,
         parameters={name: with_fields(template, mean=value) for name, value in means.items()},
         draws=fit.draws | {name: np.full_like(fit.draws["mu_lnM"], value) for name, value in means.items()},

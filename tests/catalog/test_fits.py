@@ -6,8 +6,8 @@ import torch
 
 import pyhier
 from pyhier.catalog import read_catalog
-from pyhier.model.likelihood import ShearLikelihood
-from pyhier.model.simulation import simulate
+from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.simulation import simulate
 
 
 def value_and_gradient(catalog, cosmology):

@@ -8,8 +8,8 @@ import torch
 
 import pyhier
 from pyhier.model import sites
-from pyhier.model.gaussian import Gaussian
-from pyhier.model.likelihood import ShearLikelihood
+from pyhier.population.gaussian import Gaussian
+from pyhier.likelihood.shear import ShearLikelihood
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pyhier
-from pyhier.inference.job import seeded
+from pyhier.runtime.context import seeded
 
 
 def assert_recovers(posterior, mock):
@@ -86,14 +86,14 @@ def test_the_unit_of_an_observable_does_not_matter():
 def test_the_joint_model_integrates_to_the_marginal_one(case):
     """For one cluster of several, the joint density summed over a grid of its values."""
     from pyhier.inference.integrated import Target
-    from pyhier.inference.job import Job
+    from pyhier.runtime.context import RunContext
 
     mock = mocks.population(case, 3, seed=1)
     effects = {"miscentring": {"fraction": {"mean": 0.3, "sd": 0.1}, "scale_mpc": 0.2}}
     catalog = pyhier.read_catalog(mock.columns, mock.config["catalog"]).select(0)
     config = pyhier.load_config(mock.config, effects=effects)
     model = pyhier.JointModel.from_catalog(catalog, config, centered=False)
-    target = Target(model.population, model.likelihood, 0.02, Job())
+    target = Target(model.population, model.likelihood, 0.02, RunContext())
     with seeded(0, "test"):
         u = target.laplace.loc + 0.3 * (target.laplace.sample(3) - target.laplace.loc)
     grid = torch.cartesian_prod(*[torch.linspace(-6, 6, 60, dtype=torch.float64)] * 2)

@@ -11,12 +11,12 @@ from pyhier.inference import nuts
 from pyhier.inference.guide import Guide, Schedule, fit_guide
 from pyhier.inference.herding import herd
 from pyhier.inference.importance import ImportanceSampler
-from pyhier.inference.job import Job, seeded
+from pyhier.runtime.context import RunContext, seeded
 from pyhier.inference.proposal import Proposal, adapt
 from pyhier.inference.warp import Warp
 from pyhier.inference.weights import smooth
 from pyhier.model.population import Population
-from pyhier.model.priors import Priors
+from pyhier.specification import Priors
 
 POPULATION = Population(Priors())
 # With no data the posterior is the prior, whose moments are known.
@@ -69,7 +69,7 @@ def test_the_guide_finds_a_gaussian_with_clusters_tied_to_the_population():
     )
     schedule = Schedule(particles=16, rate=0.1, window=25, halvings=3, most_steps=2000, adaptive=True)
     with seeded(0, "test"):
-        fitted = fit_guide(target.log_prob, start, schedule, POPULATION, Job())
+        fitted = fit_guide(target.log_prob, start, schedule, POPULATION, RunContext())
     assert fitted["converged"]
     assert fitted["elbo"][-1] == pytest.approx(0, abs=0.02)
     for got, expected in zip(fitted["guide"], truth, strict=True):
@@ -84,7 +84,7 @@ def test_a_cliff_does_not_throw_the_guide():
     schedule = Schedule(particles=32, rate=0.4, window=8, halvings=3, most_steps=200, adaptive=False)
     for seed in range(3):
         with seeded(seed, "test"):
-            guide = Guide(*fit_guide(log_density, start, schedule, POPULATION, Job())["guide"])
+            guide = Guide(*fit_guide(log_density, start, schedule, POPULATION, RunContext())["guide"])
         assert guide.loc.abs().max() < 0.3 and (guide.root.norm(dim=1) - 1).abs().max() < 0.3
 
 
@@ -100,7 +100,7 @@ def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
     for seed in range(6):
         proposal = Proposal.around(ROUGH.loc, ROUGH.root)
         sampler = ImportanceSampler(
-            lambda u, _: POPULATION.log_prior(u), proposal, torch.zeros(9), POPULATION, Job(seed), "test"
+            lambda u, _: POPULATION.log_prior(u), proposal, torch.zeros(9), POPULATION, RunContext(seed), "test"
         )
         sampler.tune(5000, lambda: False)
         sampler.run(5000)
@@ -113,7 +113,7 @@ def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
 
 def run_nuts(log_density, parallel=True, ess=400, guide=ROUGH, **settings):
     plan = nuts.Plan(60, (0.8, 0.95), adapt_mass=False, fused=False, parallel=parallel)
-    return nuts.sample(log_density, guide, POPULATION, NutsConfig(**settings), plan, ess, Job(), "test")
+    return nuts.sample(log_density, guide, POPULATION, NutsConfig(**settings), plan, ess, RunContext(), "test")
 
 
 def normal(u):

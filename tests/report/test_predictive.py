@@ -8,7 +8,7 @@ from scipy import stats
 import pyhier
 from pyhier.analysis import predictive
 from pyhier.analysis.predictive import draw_clusters, predictive_check
-from pyhier.model.likelihood import ShearLikelihood
+from pyhier.likelihood.shear import ShearLikelihood
 
 
 def under_the_truth(posterior, simulation, catalog=None):

@@ -8,7 +8,7 @@ import pytest
 
 import pyhier
 from pyhier.inference import remarks
-from pyhier.inference.job import Progress
+from pyhier.runtime.context import Progress
 from pyhier.inference.posterior import ShapeCheck
 from pyhier.report import page, terminal
 

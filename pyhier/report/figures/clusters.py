@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from pyhier.analysis import shrinkage as analysis
 from pyhier.analysis.predictive import draw_clusters, for_few_clusters, sample_rows
 from pyhier.inference.posterior import Posterior
-from pyhier.model.priors import COMPONENTS
 from pyhier.report.figures import density, masses, style
+from pyhier.specification import COMPONENTS
 
 MOST_CURVES = 40
 

@@ -11,7 +11,7 @@ from scipy.special import log_ndtr
 from pyhier.analysis.predictive import sample_rows
 from pyhier.inference.posterior import Posterior
 from pyhier.model import mixture, surfaces
-from pyhier.model.measured import Observables
+from pyhier.population.measurements import Observables
 from pyhier.report.figures import style
 from pyhier.report.figures.lines import fitted_relation, thinned
 

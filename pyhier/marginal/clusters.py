@@ -1,0 +1,124 @@
+"""The integrand of Z_i: a Gaussian in each cluster's latent variables, times a factor.
+
+    L_i(x) p(x, observables_i | z_i, theta) = p(observables_i | z_i, theta) prior_i(x) factor_i(x)
+
+`Clusters.condition` gives the first two in closed form. `Clusters.log_factor` is the shear's likelihood,
+times whatever of the population is not Gaussian. The latent variables x are `Clusters.latents`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from pyhier.likelihood.forward import Haloes
+from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.population.draws import LENSING_MASS, REDSHIFT, SIZE
+from pyhier.population.gaussian import Gaussian
+from pyhier.population.measurements import Cut, Measurements
+from pyhier.population.published import HeldRelation, MassFunction, published
+from pyhier.specification import COMPONENTS, Specification
+
+if TYPE_CHECKING:
+    from pyhier.catalog import Catalog
+
+Points = Sequence[Tensor]  # one tensor for each latent variable; they broadcast to (M, R, n)
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """All the data of n clusters, and the parts of the model that have no free parameter."""
+
+    shear: ShearLikelihood
+    measurements: Measurements
+    cut: Cut | None
+    mass_function: MassFunction | None
+    relation: HeldRelation | None
+
+    @classmethod
+    def from_catalog(
+        cls,
+        catalog: "Catalog",
+        specification: Specification,
+        with_redshift: bool = True,
+        device: torch.device | str = "cpu",
+    ) -> "Clusters":
+        """For a resolved specification. Without a redshift component, each lens stays at its stated one."""
+        selection = specification.selection
+        return cls(
+            ShearLikelihood.from_catalog(catalog, specification, device),
+            Measurements.of(catalog, with_redshift, device),
+            None if selection is None else Cut.of(catalog, selection, device),
+            *published(specification, with_redshift, device),
+        )
+
+    def __len__(self) -> int:
+        return len(self.shear)
+
+    @property
+    def device(self) -> torch.device:
+        return self.shear.device
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        """Those of the population, as users see them."""
+        core = COMPONENTS[:2] if self.measurements.redshift == "absent" else COMPONENTS
+        return (*core, *self.measurements.observables)
+
+    @property
+    def latents(self) -> tuple[str, ...]:
+        """The variables that are integrated numerically."""
+        return (LENSING_MASS, SIZE, REDSHIFT)[: 2 + (self.measurements.redshift == "uncertain")]
+
+    def select(self, index: Tensor | slice) -> "Clusters":
+        cut = self.cut and Cut(self.cut.observable, *(field[index] for field in self.cut[1:]))
+        return replace(
+            self, shear=self.shear.select(index), measurements=self.measurements.select(index), cut=cut
+        )
+
+    def at(self, nuisance: Tensor) -> "Clusters":
+        """At other nuisance parameters, as `ShearLikelihood.at` takes them."""
+        return replace(self, shear=self.shear.at(nuisance))
+
+    def at_level(self, level: int) -> "Clusters":
+        """With as many unknown offsets as suit one level of `rules`."""
+        return replace(self, shear=self.shear.at_level(level))
+
+    def condition(self, population: Gaussian) -> tuple[Gaussian, Tensor | float]:
+        """The prior of each cluster's latent variables, and the log density of its inexact measurements."""
+        joint, log_density = self.measurements.condition(population)
+        return joint.from_name(LENSING_MASS), log_density
+
+    def prior(self, population: Gaussian) -> Gaussian:
+        """The first result of `condition` for one population, with an entry for every cluster."""
+        return self.condition(population)[0].map(lambda field: field.expand(*field.shape[:-1], len(self)))
+
+    def haloes(self, x: Points) -> Haloes:
+        """The haloes at some points. Under a held relation, a point's ln c lacks the relation's curvature."""
+        haloes = Haloes(*x)
+        if self.relation is None:
+            return haloes
+        return haloes._replace(
+            ln_size=haloes.ln_size - self.relation.rest(haloes.ln_mass, self.measurements.ln1pz)
+        )
+
+    def log_other_factors(self, x: Points) -> Tensor | None:
+        """`log_factor` less the shear's likelihood, if there is anything else."""
+        terms = []
+        if self.mass_function:
+            terms.append(self.mass_function.log_factor(x[0], self.measurements.ln1pz))
+        if len(x) > 2:
+            terms.append(self.measurements.redshift_remainder(x[2]))
+        return sum(terms[1:], terms[0]).to(self.shear.dtype) if terms else None
+
+    def log_factor(self, x: Points, nuisance: Tensor | None = None) -> Tensor:
+        """(M, R, n); or (J, M, R, n) at J nearby values of the ``nuisance`` parameters, (size, groups, J)."""
+        haloes, others = self.haloes(x), self.log_other_factors(x)
+        value = self.shear.log_prob(haloes) if nuisance is None else self.shear.log_probs(haloes, nuisance)
+        return value if others is None else value + others
+
+    def node_cost(self, level: int) -> Tensor:
+        """About how many ns `log_factor` takes for one node of each cluster, (n,)."""
+        return 15 + 2.5 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()

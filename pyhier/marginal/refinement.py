@@ -1,0 +1,153 @@
+"""The error of the marginal likelihood, and the one loop that reduces it.
+
+Each integrator measures its error in every ln Z_i at P *probes*, which are draws of the posterior. Summed
+over clusters, they give the error e of the log posterior at each probe. To first order, e moves the mean of
+any quantity by its covariance with e, which is at most sd(e) posterior sd. So sd(e) over the probes bounds
+the shift of every parameter at once. It is what a fit reports as its ``quadrature_error``.
+
+Each error comes with remedies and their costs. `refine` takes the step that removes most error for its
+cost, until the error passes or the budget is spent. Costs are estimates in ns, never clock times, so the
+steps are the same on every machine.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyhier.runtime.processes import ProcessGroup
+
+MOST_STEPS = 30
+_RANKS = 24  # the clusters' errors are sorted into so many ranks, each sqrt(2) smaller than the one before
+_HUGE = 1e3  # stands for an error that is not finite
+
+
+class Remedy(NamedTuple):
+    """A way to reduce an error. Its cost is negative if it makes the whole fit faster."""
+
+    name: str
+    cost: Tensor  # (n,) if it can be taken for any of the clusters, infinite where it cannot; () if only for all
+    take: Callable[[Tensor], None]  # given flags for the clusters
+    keeps: Tensor | float = 0.0  # the share of the error that it leaves, or that of each cluster's, (n, 1)
+
+
+class Error(NamedTuple):
+    """One cause of error in the ln Z_i of n clusters."""
+
+    cause: str
+    by_cluster: Tensor  # (n, P)
+    remedies: Sequence[Remedy]
+
+
+class Step(NamedTuple):
+    """A remedy for some clusters."""
+
+    name: str
+    removes: float  # of the square of the error
+    cost: float
+    take: Callable[[], None]
+
+
+class Assessment(NamedTuple):
+    error: float  # in posterior sd
+    causes: dict[str, float]
+    steps: list[Step]
+
+
+def _sums(errors: Tensor) -> Tensor:
+    """What adds up over clusters, (n, P + 1): the error at each probe, and its variance over the probes."""
+    errors = errors.nan_to_num(_HUGE, _HUGE, -_HUGE)
+    return torch.cat([errors, errors.var(1, keepdim=True) if len(errors) else errors[:, :1]], 1)
+
+
+def _size(sums: Tensor) -> Tensor:
+    """The sd of a summed error. Errors that happen to cancel count as if they were independent."""
+    return torch.maximum(sums[..., :-1].std(-1), sums[..., -1].clamp(min=0).sqrt())
+
+
+def _size_of(errors: Tensor, processes: ProcessGroup) -> Tensor:
+    return _size(processes.sum(_sums(errors).sum(0, dtype=torch.float64)))
+
+
+def extrapolate(last: Tensor, before: Tensor, processes: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """What remains after two refinements that changed each ln Z_i by ``before`` and then by ``last``, (n, P).
+
+    If each change is r times the one before, all further ones add up to r / (1 - r) times the last. Here r
+    is the cluster's own ratio or the whole sample's, whichever is worse. From r = 1/2 the last change counts
+    in full. Returns the remainder and r, (n, 1).
+    """
+    overall = _size_of(last, processes) / _size_of(before, processes)
+    own = (_sums(last)[:, -1:] / _sums(before)[:, -1:]).sqrt()
+    ratio = torch.fmax(own, overall.to(own.dtype)).nan_to_num(0).clamp(max=1)
+    return last * (ratio / (1 - ratio)).clamp(max=1), ratio
+
+
+def _steps(error: Error, sums: Tensor, whole: Tensor, processes: ProcessGroup) -> Iterable[Step]:
+    """Each remedy for all clusters, or for ever more of the worst, or for those where it saves time."""
+    variance, before = sums[:, -1], float(_size(whole)) ** 2
+    largest = max(processes.gather(float(variance.max()) if len(variance) else 0.0))
+    rank = (largest / variance).log2().nan_to_num(_RANKS, _RANKS).clamp(0, _RANKS - 1).long()
+    for name, cost, take, keeps in error.remedies:
+        if not cost.ndim:
+            left = float(_size_of(error.by_cluster * keeps, processes))
+            yield Step(name, before - left**2, float(processes.sum(cost)), lambda take=take: take(rank >= 0))  # type: ignore[misc]
+            continue
+        yield Step(
+            name,
+            0.0,
+            float(processes.sum(cost.clamp(max=0).sum())),
+            lambda take=take, cost=cost: take(cost < 0),
+        )  # type: ignore[misc]
+        own_rank = rank.masked_fill(~cost.isfinite(), _RANKS)
+        by_rank = whole.new_zeros(_RANKS + 1, len(whole)).index_add_(0, own_rank, sums.double())
+        costs = whole.new_zeros(_RANKS + 1).index_add_(0, own_rank, cost)
+        left = _size(whole - processes.sum(by_rank[:-1]).cumsum(0)).tolist()
+        for k, spent in enumerate(processes.sum(costs[:-1]).cumsum(0).tolist()):
+            yield Step(
+                name, before - left[k] ** 2, spent, lambda take=take, flags=own_rank, k=k: take(flags <= k)
+            )  # type: ignore[misc]
+
+
+def assess(errors: Iterable[Error], processes: ProcessGroup) -> Assessment:
+    """The bound on the shift of every posterior mean, in sd, with its causes and the steps that are open."""
+    totals, steps = {}, []
+    for error in errors:
+        sums = _sums(error.by_cluster)
+        totals[error.cause] = processes.sum(sums.sum(0, dtype=torch.float64))
+        steps += _steps(error, sums, totals[error.cause], processes)
+    causes = {cause: float(_size(total)) for cause, total in totals.items()}
+    together = float(_size(torch.stack(list(totals.values())).sum(0)))
+    return Assessment(max(together, sum(size**2 for size in causes.values()) ** 0.5), causes, steps)
+
+
+def refine(
+    measure: Callable[[], Assessment],
+    tolerance: float,
+    budget: float,
+    overhead: float,
+    report: Callable[[Assessment, Step | None], None],
+) -> tuple[Assessment, float]:
+    """Take steps until the error is under the tolerance, or no useful step fits in the budget.
+
+    ``overhead`` is the cost of measuring again, which every step bears. Returns the last assessment and what
+    is left of the budget.
+    """
+    for taken in range(MOST_STEPS + 1):
+        found = measure()
+        # Aim a little under the tolerance, and give no credit for going further.
+        excess = found.error**2 - (0.8 * tolerance) ** 2
+        useful = [s for s in found.steps if s.cost + overhead < budget and s.removes > found.error**2 / 100]
+        step: Step | None = min(found.steps, key=lambda s: s.cost, default=None)
+        if step is None or step.cost > -overhead:  # no step pays for itself
+            step = max(
+                useful, key=lambda s: min(s.removes, excess) / (max(s.cost, 0) + overhead), default=None
+            )
+            step = None if found.error <= tolerance else step
+        step = None if taken == MOST_STEPS else step
+        report(found, step)
+        if step is None:
+            break
+        step.take()
+        budget -= max(step.cost, 0) + overhead
+    return found, budget

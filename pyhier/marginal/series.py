@@ -1,0 +1,192 @@
+"""The `Expansion` as an integrator: its range, its errors, and the ways to reduce them.
+
+A pair of a cluster and a draw is in range if the last terms are a small share of the sum. Within the range
+there are three errors: from the rule that found the averages, from the generations left out, and from the
+orders in the nuisance parameters left out. Each is the end of a sequence of refinements, and is estimated
+from the last two of them by `refinement.extrapolate`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pyhier.marginal.expansion import Expansion, contract, term_count
+from pyhier.marginal.integrator import FIRST_LEVEL, Quadrature, Tile, Workspace
+from pyhier.marginal.refinement import Error, Remedy, extrapolate
+from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid, powers
+from pyhier.population.draws import PopulationDraws
+from pyhier.population.gaussian import GaussianFactor
+from pyhier.runtime.chunks import each_chunk
+
+_RANGE = 0.03  # the largest share of Z that the last terms may have
+_FIRST_LEVEL = 2  # of the rule; the two below it measure its error
+_MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
+_TERM_COST = 60  # ns for one term's coefficient at one draw
+
+
+class Series:
+    """An `Integrator` that starts with every cluster, and gives those that it suits badly to a ``fallback``."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        fallback: Quadrature,
+        reference: PopulationDraws,
+        grid: SparseGrid,
+        focus: GaussianFactor | None,
+    ) -> None:
+        self._workspace, self._fallback, clusters = workspace, fallback, workspace.clusters
+        self.rows = torch.arange(len(clusters), device=clusters.device)
+        workspace.levels[:] = _FIRST_LEVEL
+        self.expansion = Expansion(clusters, reference, 2, grid.of_order(1), focus)
+        self._short = self.expansion  # its few terms carry the error of the rule
+        self._coarser = [
+            self._short.averages(clusters, workspace.placement, _FIRST_LEVEL - k)[0] for k in (1, 2)
+        ]
+        self._expand(first_generations(reference), 2)
+
+    def _expand(self, generations: int, order: int) -> None:
+        """Find every cluster's averages for a series of this length."""
+        old, clusters = self.expansion, self._workspace.clusters
+        self.expansion = Expansion(clusters, old.reference, generations, old.grid.of_order(order), old.focus)
+        place = {key: i for i, key in enumerate(map(tuple, self.expansion.keys.T.tolist()))}
+        self._short_terms = self.rows.new_tensor([place[tuple(key)] for key in self._short.keys.T.tolist()])
+        self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
+        self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
+        self._average(torch.ones_like(self.rows, dtype=torch.bool))
+
+    def _average(self, chosen: Tensor) -> None:
+        workspace, levels = self._workspace, self._workspace.levels[self.rows]
+        for level in levels[chosen].unique().tolist():
+            index = (chosen & (levels == level)).nonzero()[:, 0]
+            part = workspace.clusters.select(self.rows[index]), workspace.placement.select(self.rows[index])
+            self._averages[index], self._log_reference[index] = self.expansion.averages(*part, level)
+
+    def _raise_level(self, chosen: Tensor) -> None:
+        self._coarser[1][chosen] = self._coarser[0][chosen]
+        self._coarser[0][chosen] = self._averages[:, self._short_terms][chosen]
+        self._workspace.levels[self.rows[chosen]] += 1
+        self._average(chosen)
+
+    def _give_up(self, chosen: Tensor) -> None:
+        leaving, kept = self.rows[chosen], ~chosen
+        self._fallback.assign(leaving, torch.full_like(leaving, FIRST_LEVEL))
+        self.rows, self._averages, self._log_reference = (
+            x[kept] for x in (self.rows, self._averages, self._log_reference)
+        )
+        self._coarser = [averages[kept] for averages in self._coarser]
+
+    def _coefficients(self, draws: PopulationDraws) -> Tensor:
+        # A far draw must not overflow. It is out of range whatever its coefficients.
+        return self.expansion.coefficients(draws).nan_to_num(1e9).clamp(-1e9, 1e9).to(self._averages.dtype)
+
+    def _sum(self, rows: slice, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        """Z / Z(reference) - 1, (n, S), and flags for where that is out of range."""
+        averages, last = self._averages[rows], self.expansion.last
+        survey, earlier = self._workspace.clusters.shear.catalogue.survey[self.rows[rows]], slice(last.start)
+        last_terms = contract(averages[:, last], survey, coefficients[:, last])
+        change = contract(averages[:, earlier], survey, coefficients[:, earlier]).add_(last_terms)
+        return change, last_terms.detach().abs().sub_(change.detach(), alpha=_RANGE) >= _RANGE
+
+    def _far(self, coefficients: Tensor) -> Tensor:
+        """Flags for the draws whose terms grow so much that small last ones could only be chance, (S,)."""
+        return coefficients.detach()[:, self.expansion.last].abs().amax((0, 1)) > 1
+
+    def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
+        def tiles(some: slice) -> Iterator[Tile]:
+            coefficients = self._coefficients(draws.select(some))
+            far = self._far(coefficients)
+
+            def work(rows: slice) -> Tile:
+                change, outside = self._sum(rows, coefficients)
+                values = change.clamp(min=-0.999999).log1p()
+                return Tile(
+                    self.rows[rows], some, values, outside.logical_or_(far), self._log_reference[rows]
+                )
+
+            return each_chunk(work, len(self.rows), 2 * coefficients.shape[2], self.rows.device)
+
+        step = max(2**19 // self.expansion.size, 64) * (1 if self.rows.device.type == "cpu" else 64)
+        for start in range(0, draws.size if len(self.rows) else 0, step):
+            yield from tiles(slice(start, start + step))
+
+    def _cost(self, generations: int, order: int, levels: Tensor) -> tuple[Tensor, float]:
+        """About how many ns each cluster takes on a series: once for its averages, and over all draws."""
+        workspace, reference = self._workspace, self.expansion.reference
+        size, points = term_count(reference, generations, order), len(powers(len(reference.nuisance), order))
+        once = workspace.direct_cost(self.rows, levels) * len(reference.log_weights) * (0.8 + points / 5)
+        shared = _TERM_COST * size / max(len(self.rows), 1)
+        return once + workspace.nodes(levels) * size / 4, workspace.expected_draws * (3 + size / 40 + shared)
+
+    def draw_cost(self) -> Tensor:
+        expansion, levels = self.expansion, self._workspace.levels[self.rows]
+        each = (
+            self._cost(expansion.generations, expansion.grid.order, levels)[1]
+            / self._workspace.expected_draws
+        )
+        return torch.tensor(each * len(self.rows), dtype=torch.float64, device=self.rows.device)
+
+    def errors(self, probes: PopulationDraws) -> Iterator[Error]:
+        workspace, expansion, processes = self._workspace, self.expansion, self._workspace.processes
+        generations, order, levels = expansion.generations, expansion.grid.order, workspace.levels[self.rows]
+        coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
+        change, outside = self._sum(slice(None), coefficients)
+        outside |= self._far(coefficients)
+        scale = (1 / (1 + change)).masked_fill_(outside, 0)  # what is out of range is integrated directly
+
+        def of_terms(flags: Tensor) -> Tensor:
+            """The share of Z in some terms, (n, P)."""
+            return contract(self._averages, survey, coefficients * flags.to(coefficients)[:, None]) * scale
+
+        now = self._cost(generations, order, levels)[1]
+        handing_over = (
+            2 * workspace.expected_draws * outside.double().mean(1) * workspace.direct_cost(self.rows, levels)
+        )
+        elsewhere = self._fallback.cost(self.rows, torch.full_like(levels, FIRST_LEVEL))
+        leave = Remedy("fewer clusters on the series", elsewhere - now - handing_over, self._give_up)
+
+        def longer(name: str, generations: int, order: int, keeps: Tensor) -> list[Remedy]:
+            size = (
+                term_count(expansion.reference, generations, order) if order <= HIGHEST_ORDER else _MOST_TERMS
+            )
+            if size >= _MOST_TERMS or processes.count(size * len(self.rows) > _MOST_AVERAGES):
+                return []
+            once, later = self._cost(generations, order, levels)
+            cost = (once + later - now - handing_over / 3).sum()
+            return [Remedy(name, cost, lambda _: self._expand(generations, order), keeps)]
+
+        short = coefficients[:, self._short_terms]
+        steps = (self._averages[:, self._short_terms] - self._coarser[0], self._coarser[0] - self._coarser[1])
+        error, _ = extrapolate(*(contract(step, survey, short) * scale for step in steps), processes)
+        finer = Remedy("a finer rule", self._cost(generations, order, levels + 1)[0], self._raise_level)
+        yield Error("the series' rule", error, [finer])
+
+        error, keeps = extrapolate(
+            *(of_terms(expansion.generation == generations - k) for k in (0, 1)), processes
+        )
+        yield Error(
+            "the series' length", error, [leave, *longer("a longer series", generations + 1, order, keeps)]
+        )
+
+        if 0 < order < generations:  # otherwise the last generation holds the highest order
+            error, keeps = extrapolate(*(of_terms(expansion.order == order - k) for k in (0, 1)), processes)
+            yield Error(
+                "the series' order", error, [leave, *longer("a higher order", generations, order + 1, keeps)]
+            )
+
+
+def first_generations(reference: PopulationDraws) -> int:
+    """The length that a series starts with: three generations, unless those already have many terms."""
+    return 3 if term_count(reference, 3, 2 * bool(len(reference.nuisance))) < _MOST_TERMS / 4 else 2
+
+
+def worthwhile(workspace: Workspace, fallback: Quadrature, reference: PopulationDraws) -> bool:
+    """Whether the clusters would cost more on the ``fallback`` than the coefficients of a long series do.
+
+    It is a long one, because the smaller the sample, the more widely its population ranges.
+    """
+    rows = torch.arange(len(workspace.clusters), device=workspace.clusters.device)
+    without = workspace.processes.sum(fallback.cost(rows, torch.full_like(rows, FIRST_LEVEL)).sum())
+    size = term_count(reference, first_generations(reference) + 2, 2 * bool(len(reference.nuisance)))
+    return bool(without > 3 * _TERM_COST * min(size, _MOST_TERMS) * workspace.expected_draws)

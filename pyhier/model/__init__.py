@@ -1,1 +1,0 @@
-"""The population, the likelihood, the integral over each cluster, and simulation."""

@@ -1,0 +1,99 @@
+"""The probability that a halo at a cluster's redshift, measured as precisely, would be in the sample.
+
+    P_i(theta) = Int p(O | z_i, theta) Phi((O - threshold_i) / blur_i) dO,
+
+for the logarithm O of the observable that the sample was cut on. Dividing each cluster's likelihood by it
+makes the fit describe the parent population. It is conditional on redshift, so a cut in redshift needs no
+treatment of its own. For a Gaussian population it is one Phi. Under a mass function it is
+
+    P_i = Int dn/dlnM (M, z_i) Phi((ln M - ln M_cut) / width) dlnM,
+
+where M_cut is the mass whose mean observable is the threshold, and width is the blur and scatter in ln M.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyhier.population.draws import LENSING_MASS, REDSHIFT, PopulationDraws
+from pyhier.population.gaussian import Gaussian
+from pyhier.population.measurements import Cut, Measurements
+from pyhier.population.published import LN_MASS_RANGE, MassFunction
+from pyhier.runtime.chunks import in_chunks
+
+MASS_NODES = 48
+
+
+def describe_clusters(measurements: Measurements, cut: Cut) -> Tensor:
+    """All that P_i depends on, (4, n): ln(1+z) and its error, the threshold and the blur."""
+    return torch.stack([measurements.ln1pz, measurements.ln1pz_error, cut.ln_threshold, cut.blur])
+
+
+@cache
+def _legendre(count: int, device: torch.device) -> Tensor:
+    """Gauss-Legendre nodes on (0, 1) and their weights, (2, count, 1, 1, 1)."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return torch.tensor(np.stack([(nodes + 1) / 2, weights / 2]), device=device).view(2, -1, 1, 1, 1)
+
+
+def _under_mass_function(
+    function: MassFunction, ln1pz: Tensor, margin: Tensor, slope: Tensor, sd: Tensor, count: int
+) -> Tensor:
+    """ln Int dn/dlnM Phi((margin + slope (ln M - pivot)) / sd) dlnM, on ``count`` nodes.
+
+    The nodes are close together where the integrand peaks, and reach both ends of the mass function.
+    """
+    pivot, low, high = function.pivot, LN_MASS_RANGE[0] - 0.5, LN_MASS_RANGE[1]
+    with torch.no_grad():
+        width = (sd / slope.abs()).clamp(max=3)
+        centre = (pivot.ln_mass - margin / slope - width**2).nan_to_num(low).clamp(low, high)
+        start, stop = (((end - centre) / (2 * width)).asinh() for end in (low, high))
+        nodes, weights = _legendre(count, centre.device)
+        t = start + (stop - start) * nodes
+        ln_mass = centre + 2 * width * t.sinh()
+        gaussian = ((ln_mass - pivot.ln_mass) / pivot.width) ** 2 / -2 - math.log(
+            pivot.width * (2 * math.pi) ** 0.5
+        )
+        log_weights = (weights * (stop - start) * 2 * width * t.cosh()).log()
+        log_weights += gaussian + function.log_factor(ln_mass, ln1pz)
+    passes = torch.special.log_ndtr((margin + slope * (ln_mass - pivot.ln_mass)) / sd)
+    return (log_weights + passes).logsumexp(0)
+
+
+def log_selection(
+    draws: PopulationDraws,
+    clusters: Tensor,
+    observable: str,
+    mass_function: MassFunction | None,
+    mass_nodes: int = MASS_NODES,
+) -> Tensor:
+    """ln P_i, (n, S), for clusters as `describe_clusters` gives them."""
+    parts: Gaussian = draws.parts.map(lambda field: field.unsqueeze(-2))  # a batch of (K, 1, S)
+    covariance, place = parts.covariance, parts.names.index
+
+    def work(rows: slice) -> Tensor:
+        ln1pz, error, threshold, blur = clusters[:, rows, None]
+
+        def given_redshift(a: str, b: str) -> tuple[Tensor, Tensor]:
+            """The mean of a, and its covariance with b."""
+            mean, shared = parts.mean_of(a), covariance[place(a), place(b)]
+            if REDSHIFT not in parts.names:
+                return mean, shared
+            z = place(REDSHIFT)
+            gain = covariance[place(a), z] / (covariance[z, z] + error**2)
+            return mean + gain * (ln1pz - parts.mean[z]), shared - gain * covariance[place(b), z]
+
+        mean, variance = given_redshift(observable, observable)
+        if mass_function is None:
+            values = torch.special.log_ndtr((mean - threshold) * (variance + blur**2).rsqrt())
+        else:  # the Gaussian's mass is the pivot's, at every redshift
+            slope = given_redshift(observable, LENSING_MASS)[1] / mass_function.pivot.width**2
+            sd = ((variance - (slope * mass_function.pivot.width) ** 2).clamp(min=0) + blur**2).sqrt()
+            values = _under_mass_function(mass_function, ln1pz, mean - threshold, slope, sd, mass_nodes)
+        return (values + draws.log_weights[:, None]).logsumexp(0)
+
+    cost = draws.log_weights.numel() * (mass_nodes if mass_function else 1) * 4
+    return in_chunks(work, clusters.shape[1], cost, clusters.device)
