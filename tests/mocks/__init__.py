@@ -3,10 +3,13 @@
 mock = mocks.systematics(["bins", "boost"], n=10_000, seed=0)
 mock = mocks.population("selection", n=5000, seed=0)
 posterior = pyhier.fit(mock.columns, mock.config)
+
+`samples` has catalogues that are hard to fit, and `oracle` has the right answers for the paper's model.
 """
 
+from . import oracle, samples
 from .effects import EFFECTS, systematics
 from .mock import PIVOTS, Mock
 from .observables import POPULATIONS, population
 
-__all__ = ["EFFECTS", "PIVOTS", "POPULATIONS", "Mock", "population", "systematics"]
+__all__ = ["EFFECTS", "PIVOTS", "POPULATIONS", "Mock", "oracle", "population", "samples", "systematics"]
