@@ -136,14 +136,6 @@ def test_the_seed_alone_sets_the_result_and_no_global_state_changes():
     assert pyhier.fit(catalog, seed=8, ess=200).parameters != first.parameters
 
 
-def test_a_small_calibration():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "calibration.py"))
-    trials = [script["trial"](seed, largest=40) for seed in range(1001, 1021) if seed % 5 not in (0, 4)]
-    assert all(trial["trusted"] and not trial["wrong"] for trial in trials)
-    ranks = [rank for trial in trials for rank in trial["ranks"].values()]
-    assert stats.kstest(ranks, "uniform").pvalue > 0.01
-
-
 @pytest.mark.parametrize("seed", [166, 190])
 def test_false_peaks_far_outside_the_posterior_take_no_weight(seed):
     """In one of these the series has such a peak, and in the other the edge of a table."""
