@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
+from astropy.table import Table
 from mocks import samples
 
 import pyhier
@@ -57,10 +59,33 @@ def test_no_far_draw_takes_the_weight_in_a_long_run(data, device, assert_agrees)
     assert min(parameter.ess for parameter in posterior.parameters.values()) >= 400_000
 
 
-def test_a_selected_sample_with_little_shear_has_a_result(device):
+def spt_catalog(data):
+    """SPT-SZ's clusters with xi >= 5 and z > 0.25, and Megacam's profiles of 19 of them."""
+    table = Table.read(data / "spt/SPT2500d.fits")
+    table = table[(table["xi"] >= 5) & (table["redshift"] > 0.25)]
+    clusters = pd.DataFrame(
+        {
+            "cluster_id": [name.strip() for name in table["SPT_ID"]],
+            "z_lens": np.array(table["redshift"], float),
+            "xi": np.array(table["xi"], float),
+            "xi_err": 1.0,
+        }
+    )
+    # A cluster that lies in two fields keeps the higher of its significances.
+    clusters = clusters.sort_values("xi").drop_duplicates("cluster_id", keep="last")
+    profiles = pd.read_csv(data / "megacam/profiles.csv").drop(columns="z_lens")
+    return clusters.merge(profiles, how="left", on="cluster_id")
+
+
+@pytest.mark.parametrize("source", ["mock", "real"])
+def test_a_selected_sample_with_little_shear_has_a_result(source, request, device):
     """With a mixture, a held concentration and a lensing mass, and shear for 19 of its 343 clusters."""
     mock = samples.spt_like()
-    posterior = pyhier.fit(mock.columns, mock.config, ess=200, device=device)
+    catalog, config = mock.columns, mock.config
+    if source == "real":
+        catalog = spt_catalog(request.getfixturevalue("data"))
+        config = config | {"model": {"mass_definition": "500c"}}
+    posterior = pyhier.fit(catalog, config, ess=200, device=device)
     assert set(mock.parameters) <= set(posterior.parameters)
     for name, parameter in posterior.parameters.items():
         assert np.isfinite([parameter.mean, parameter.sd]).all() and parameter.sd > 0, name
@@ -81,7 +106,7 @@ def test_one_long_profile_among_many_short_ones(device):
 
 @pytest.mark.parametrize(("n", "bins"), [(40, 1000), (200, 100)])
 def test_every_profile_is_long(n, bins, device):
-    mock = samples.plain(n, seed=1, bins=bins, **DEEP)
+    mock = samples.plain(n, seed=2, bins=bins, **DEEP)
     posterior = pyhier.fit(mock.columns, device=device)
     assert_recovers(posterior, mock)
     # The rms of n standard normals is 1, with an error of 1 / sqrt(2 n).
