@@ -1,7 +1,6 @@
 """From rows with a meaning to a validated `Catalog`. Every format passes through here."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,9 @@ from pyhier.catalog import checks, covariance, limits, plausibility, properties
 from pyhier.catalog.catalog import Catalog
 from pyhier.catalog.columns import PADDING, Field
 from pyhier.catalog.config import CatalogConfig
-from pyhier.catalog.grid import Grid
+from pyhier.catalog.grid import arrange, by_radius, gather
 from pyhier.catalog.rows import Rows
 from pyhier.catalog.table import Problems, listing
-from pyhier.catalog.threads import run_all
 from pyhier.errors import InputError
 
 _PER_CLUSTER = ("z_lens", "z_lens_err")
@@ -22,13 +20,13 @@ _PER_CLUSTER = ("z_lens", "z_lens_err")
 def assemble(rows: Rows, config: CatalogConfig) -> Catalog:
     fields, ids, notes = rows.fields, rows.labels.ids, rows.notes
     names = {role: field.name for role, field in fields.items()}
-    counts = np.bincount(rows.labels.run_index, rows.labels.run_length, len(ids)).astype(np.int64)
+    counts = np.bincount(rows.labels.per_row)
     correlated = "covariance" in fields or bool(config.covariance and config.covariance.path)
     resamples = config.covariance.resamples if config.covariance else None
     if resamples and not correlated:
         raise InputError("[catalog.covariance] sets resamples, but there is no covariance: give its path")
     limits.check_size(rows.origin, len(ids), int(counts.max()), matrices=correlated)
-    in_file = Grid.of(rows.labels, counts)
+    in_file = arrange(rows.labels.per_row, counts)
     matrices = _matrices(rows, config, in_file, counts) if correlated else None
     names.setdefault("error", "covariance")
 
@@ -39,11 +37,10 @@ def assemble(rows: Rows, config: CatalogConfig) -> Catalog:
         advice = "Give a source distribution for every cluster and bin that has a signal"
         lacking = np.flatnonzero(live & np.isnan(fields["nz_index"].values))
         problems.add(lacking, lambda row: f"{fields['signal'].where(row)}: there is no N(z)", advice)
-    grid, order = in_file.by_radius(
-        np.nan_to_num(fields["radius"].values) if problems.lines else fields["radius"].values, live
-    )
-    gathered = run_all([partial(grid.gather, field.values) for field in fields.values()], len(live))
-    arrays: dict[str, Any] = dict(zip(fields, gathered, strict=True))
+    # A bin that lacks its radius is refused already, and stays for the checks of its cluster.
+    radius = fields["radius"].values
+    grid, order = by_radius(in_file, np.where(live, np.where(np.isnan(radius), 0, radius), np.nan))
+    arrays: dict[str, Any] = {role: gather(field.values, grid) for role, field in fields.items()}
     _check_clusters(fields, arrays, grid, ids, problems)
     problems.refuse()
 
@@ -60,8 +57,7 @@ def assemble(rows: Rows, config: CatalogConfig) -> Catalog:
     assert radius_unit is not None
     if matrices is not None:
         used = ~np.isnan(arrays["radius"])
-        if order is not None:
-            matrices = matrices[np.arange(len(ids))[:, None, None], order[:, :, None], order[:, None, :]]
+        matrices = matrices[np.arange(len(ids))[:, None, None], order[:, :, None], order[:, None, :]]
         scale = signal_unit.scale if signal_unit else 1
         arrays["covariance"] = np.where(used[:, :, None] & used[:, None, :], matrices * scale**2, np.nan)
         covariance.validate(arrays["covariance"], used, ids, rows.origin, resamples)
@@ -88,22 +84,18 @@ def _drop_empty_bins(rows: Rows) -> np.ndarray:
     """Flag the rows to keep, and count the others in the notes."""
     fields = rows.fields
     live, unweighted = checks.usable_bins(fields["signal"], fields["error"])
-    if live.all():
-        return live
     if not live.any():
         raise InputError(
             f"{rows.origin}: no bin has both a value of {fields['signal'].name} and a positive "
             f"{fields['error'].name}, so there is no cluster to fit"
         )
     empty = ~live & ~unweighted
-    ends = np.cumsum(rows.labels.run_length)
     if rows.wide:  # cells that only pad an array are not bins
         padding = ~(fields["radius"].values > 0)
         empty, unweighted = empty & ~padding, unweighted & ~padding
     for dropped, reason in (empty, "no measured signal"), (unweighted, "an error that is zero or missing"):
         if count := np.count_nonzero(dropped):
-            runs = np.searchsorted(ends, np.flatnonzero(dropped), side="right")
-            cluster = rows.labels.ids[np.flatnonzero(np.bincount(rows.labels.run_index[runs]))]
+            cluster = rows.labels.ids[np.unique(rows.labels.per_row[dropped])]
             rows.notes.append(
                 f"Dropped {count:,} bin{'s' if count > 1 else ''} with {reason}, in {listing(cluster, 5)}."
             )
@@ -111,15 +103,17 @@ def _drop_empty_bins(rows: Rows) -> np.ndarray:
 
 
 def _check_clusters(
-    fields: dict[str, Field], arrays: dict[str, np.ndarray], grid: Grid, ids: np.ndarray, problems: Problems
+    fields: dict[str, Field],
+    arrays: dict[str, np.ndarray],
+    grid: np.ndarray,
+    ids: np.ndarray,
+    problems: Problems,
 ) -> None:
     """Record the rows that contradict or repeat another of their cluster."""
     bins = grid.shape[1]
 
     def report(role: str, bad: np.ndarray, other: Any, link: str, advice: str) -> None:
-        if not bad.any():
-            return
-        field, rows = fields[role], grid.rows.ravel()
+        field, rows = fields[role], grid.ravel()
         cluster, place = np.nonzero(bad)
         problems.add(
             cluster * bins + place + 1,
@@ -153,12 +147,12 @@ def _check_clusters(
         advice = "Each bin is listed once. Check for repeated rows, or two clusters with one id"
         report("radius", repeated & (radius[:, 1:] > 0), lambda cell: cell - 1, "as in", advice)
     if fields["signal"].unit and "z_source" in arrays:
-        front = grid.rows[arrays["z_source"] <= arrays["z_lens"]]
+        front = grid[arrays["z_source"] <= arrays["z_lens"]]
         advice = "A DeltaSigma needs sources behind the lens. Check that the redshifts are not exchanged"
         problems.add(front, fields["z_source"].cite, advice)
 
 
-def _matrices(rows: Rows, config: CatalogConfig, grid: Grid, counts: np.ndarray) -> np.ndarray:
+def _matrices(rows: Rows, config: CatalogConfig, grid: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """(N, B, B) in the order of the file's rows. The error becomes the root of the diagonal."""
     fields, ids, bins = rows.fields, rows.labels.ids, grid.shape[1]
     signal, column = fields["signal"], fields.pop("covariance", None)
@@ -171,20 +165,20 @@ def _matrices(rows: Rows, config: CatalogConfig, grid: Grid, counts: np.ndarray)
                 f"{rows.origin}, column {column.name}: each row needs its covariance with all {bins} bins of "
                 f"its cluster, and has {column.values.shape[1]} values"
             )
-        matrices = grid.gather(column.values)
+        matrices = gather(column.values, grid)
     variance = np.diagonal(matrices, axis1=1, axis2=2)
-    if (negative := ((variance < 0) & ~np.isnan(grid.gather(signal.values))).any(axis=1)).any():
+    measured = ~np.isnan(gather(signal.values, grid))
+    if (negative := ((variance < 0) & measured).any(axis=1)).any():
         raise InputError(
             f"{rows.origin}: the covariance of {listing(ids[negative], 3)} has a negative variance"
         )
-    sd = np.sqrt(np.where((variance >= 0) & (variance < PADDING**2), variance, np.nan))
-    sd[np.isnan(grid.gather(signal.values))] = np.nan
+    sd = np.sqrt(np.where(measured & (variance >= 0) & (variance < PADDING**2), variance, np.nan))
     # A matrix has no labels, so it is matched to shuffled rows only where the errors confirm the match.
-    radius = grid.gather(fields["radius"].values)
+    radius = gather(fields["radius"].values, grid)
     shuffled: Any = (radius < np.fmax.accumulate(radius, axis=1)).any(axis=1) & (not rows.wide)
     if (error := fields.get("error")) is not None:
         scale = error.unit.scale / signal.unit.scale if error.unit and signal.unit else 1
-        stated = grid.gather(error.values) * scale
+        stated = gather(error.values, grid) * scale
         covariance.check_diagonal(sd, stated, shuffled, ids, rows.origin)
         sd = np.where(stated > 0, sd, stated)  # a bin masked through its error stays masked
     elif shuffled.any():
@@ -194,6 +188,6 @@ def _matrices(rows: Rows, config: CatalogConfig, grid: Grid, counts: np.ndarray)
             "the covariance is unclear. Sort them, or add the error column to confirm it"
         )
     values = np.empty_like(signal.values)
-    values[grid.rows[grid.rows >= 0]] = sd[grid.rows >= 0]
+    values[grid[grid >= 0]] = sd[grid >= 0]
     fields["error"] = replace(signal, values=values, name=error.name if error else "covariance")
     return matrices

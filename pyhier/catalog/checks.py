@@ -32,13 +32,7 @@ def usable_bins(signal: Field, error: Field) -> tuple[np.ndarray, np.ndarray]:
     """Flags for the rows that hold a measurement, and for those dropped for want of an error."""
     measured = ~np.isnan(signal.values)
     # The scatter of one galaxy about itself is zero, or rounding error. Negative errors are refused later.
-    with np.errstate(invalid="ignore"):
-        ratio = np.abs(signal.values)
-        ratio *= 1e-6
-        weighted = error.values > ratio
-    if weighted.all():
-        return weighted, ~weighted
-    weighted |= error.values < 0
+    weighted = (error.values > 1e-6 * np.abs(signal.values)) | (error.values < 0)
     return measured & weighted, measured & ~weighted
 
 
@@ -53,7 +47,7 @@ def _require(
     allowed: np.ndarray | bool = False,
 ) -> None:
     field = fields.get(role)
-    if field is None or (low <= field.values.min() and field.values.max() <= high):
+    if field is None:
         return
     rows = np.flatnonzero(live & ~((field.values >= low) & (field.values <= high) | allowed))
     absent = np.isnan(field.values[rows])
@@ -79,9 +73,9 @@ def check_rows(fields: dict[str, Field], live: np.ndarray, problems: Problems) -
     check_redshifts(fields, live, problems)
     if "z_source" in fields:
         z = fields["z_source"].values
-        cmb = z.max() < CMB_REDSHIFT[0] or (z >= CMB_REDSHIFT[0]) & (z <= CMB_REDSHIFT[1])
+        cmb = (z >= CMB_REDSHIFT[0]) & (z <= CMB_REDSHIFT[1])
         advice = f"A source redshift lies above 0 and below {MAX_SOURCE_REDSHIFT:g}, or is that of the CMB"
-        require("z_source", 1e-6, MAX_SOURCE_REDSHIFT, advice, cmb if isinstance(cmb, np.ndarray) else False)
+        require("z_source", 1e-6, MAX_SOURCE_REDSHIFT, advice, cmb)
     require(
         "beta",
         0,

@@ -4,15 +4,14 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
 
 from pyhier.catalog.config import TableConfig
-from pyhier.catalog.table import Locator, RawTable, listing, split_name
+from pyhier.catalog.table import Locator, Problems, RawTable, listing, split_name
 from pyhier.catalog.text import Wanted
-from pyhier.catalog.threads import run_all
 from pyhier.catalog.units import SUFFIXES, Unit, combine, is_radial, parse_unit
 from pyhier.errors import InputError
 
@@ -157,7 +156,7 @@ def read_field(table: RawTable, config: TableConfig, role: str, column: str, suf
             values[np.isin(values, [*config.missing, *np.array(config.missing, np.float32)])] = np.nan
     if role not in ROLES:  # an observable has any unit and any size, such as 1e44 erg/s
         return Field(values, column, table.where, stated_unit=table.unit(column))
-    if role != "covariance" and values.size and not -PADDING < values.min() <= values.max() < PADDING:
+    if role != "covariance":
         values[np.abs(values) >= 0.999 * PADDING] = np.nan
     place = f"{table.origin}, column {column}"
     named = _SPELLINGS.get(split_name(column)[0], (None, None))[1]
@@ -213,12 +212,14 @@ def read_fields(
     """Every matched column of numbers, or one refusal for all that cannot be read."""
     for key in config.units:
         role_of(key, f"{section}.units", observables)
-    steps = {
-        role: partial(read_field, table, config, role, *match)
+    problems = Problems()
+    fields = {
+        role: problems.attempt(read_field, table, config, role, *match)
         for role, match in columns.items()
         if role not in _TEXT
     }
-    return dict(zip(steps, run_all(list(steps.values()), len(table)), strict=True))
+    problems.refuse()
+    return fields
 
 
 def require_roles(table: RawTable, roles: set[str], reduced: bool) -> None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyhier.catalog import arrow
 from pyhier.catalog.columns import Field
 from pyhier.catalog.table import Labels, Problems, RawTable
 
@@ -22,12 +23,11 @@ class Gatherer:
 
     def __init__(self, parts: list[Part], ids: np.ndarray, problems: Problems) -> None:
         self.parts, self.ids, self.problems = parts, ids, problems
-        known = Labels(ids, np.zeros(0, int), np.zeros(0, int))
         # For each part, the place in `ids` of each row's cluster, or -1.
         self.clusters = [
             np.arange(len(ids))
             if part.labels is None
-            else np.repeat(known.find(part.labels.ids)[part.labels.run_index], part.labels.run_length)
+            else arrow.find(part.labels.ids, ids)[part.labels.per_row]
             for part in parts
         ]
 
@@ -45,7 +45,7 @@ class Gatherer:
     def _reduce(self, role: str, field: Field, cluster: np.ndarray, origin: str) -> Field:
         width = field.values.size // len(cluster)  # a table with one row per cluster may repeat it by bin
         cells = Field(field.values.ravel(), field.name, lambda cell: field.where(cell // width))
-        cluster = cluster if width == 1 else np.repeat(cluster, width)
+        cluster = np.repeat(cluster, width)
         given = np.flatnonzero(~np.isnan(cells.values) & (cluster >= 0))
         first = np.full(len(self.ids) + 1, -1)  # the last is for the rows of other clusters
         first[cluster[::-1]] = np.arange(len(cluster))[::-1]

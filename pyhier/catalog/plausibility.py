@@ -119,8 +119,7 @@ def _cross_pull(catalog: "Catalog") -> np.ndarray:
     assert catalog.cross is not None
     with np.errstate(all="ignore"):
         pull = catalog.cross / (catalog.error if catalog.cross_error is None else catalog.cross_error)
-    finite = np.isfinite(pull)
-    return pull.ravel() if finite.all() else pull[finite]
+    return pull[np.isfinite(pull)]
 
 
 def _lensed(catalog: "Catalog") -> "Catalog":
@@ -242,8 +241,7 @@ def _signal(sample: "Catalog", names: dict[str, str]) -> Findings:
 def _radii(catalog: "Catalog", radius: np.ndarray, what: str) -> Findings:
     counts = np.count_nonzero(catalog.used, axis=1)
     inner, outer = radius[:, 0], radius[np.arange(len(radius)), counts - 1]
-    step = len(radius) // _SAMPLE_CELLS + 1
-    low, high = np.median(inner[::step]), np.median(outer[::step])
+    low, high = np.median(inner), np.median(outer)
     stray = (inner > 30) | ((outer < 0.01) & (counts > 1))
     if low > 5 or high > 150 or high < 0.07:
         slip = "kpc for Mpc, or arcsec for arcmin" if high > 1 else "Mpc for kpc, or degrees for arcmin"
@@ -267,14 +265,13 @@ def _radii(catalog: "Catalog", radius: np.ndarray, what: str) -> Findings:
 
 
 def _sources(catalog: "Catalog", names: dict[str, str]) -> Findings:
-    step = len(catalog) // _SAMPLE_CELLS + 1
-    if np.median(catalog.z_lens_err[::step] / catalog.z_lens[::step]) >= 3:
+    if np.median(catalog.z_lens_err / catalog.z_lens) >= 3:
         yield (
             "sources",
             f"column {names['z_lens_err']} is mostly far above the redshift itself. The two may be exchanged",
         )
     if catalog.z_source is not None:
-        yield from _mostly_foreground(~(catalog.z_source[::step] > catalog.z_lens[::step, None]).any(axis=1))
+        yield from _mostly_foreground(~(catalog.z_source > catalog.z_lens[:, None]).any(axis=1))
 
 
 def _mostly_foreground(blind: Any) -> Findings:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyhier.catalog import checks, limits, observables, surveys
+from pyhier.catalog import arrow, checks, limits, observables, surveys
 from pyhier.catalog.catalog import Catalog
 from pyhier.catalog.per_cluster import Gatherer, Part
 from pyhier.catalog.table import Problems, listing
@@ -53,7 +53,7 @@ def _all_ids(catalog: Catalog, parts: list[Part]) -> tuple[np.ndarray, np.ndarra
     """The ids of every table, and the place of the catalogue's among them."""
     # A cluster table lists every cluster of the profile table.
     labels = next(part.labels for part in parts[::-1] if part.labels is not None)
-    return labels.ids, labels.find(catalog.ids)
+    return labels.ids, arrow.find(catalog.ids, labels.ids)
 
 
 def _redshifts(

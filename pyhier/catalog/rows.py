@@ -11,7 +11,6 @@ from pyhier.catalog.config import CatalogConfig, NzConfig, TableConfig
 from pyhier.catalog.per_cluster import Part
 from pyhier.catalog.sources import Distributions, normalise, read_distributions
 from pyhier.catalog.table import Labels, Locator, Problems, RawTable, listing
-from pyhier.catalog.threads import run_all
 from pyhier.catalog.units import combine
 from pyhier.errors import InputError
 
@@ -67,11 +66,10 @@ def gather_rows(table: RawTable, config: CatalogConfig, clusters: RawTable | Non
     if not len(table):
         raise InputError(f"{table.origin} has no rows, so there is no cluster to fit")
 
-    steps = (
-        partial(_labels, table, config, matched),
-        partial(columns.read_fields, table, config, "catalog", matched, further),
-    )
-    labels, fields = run_all(steps, len(table))
+    problems = Problems()
+    labels = problems.attempt(_labels, table, config, matched)
+    fields = problems.attempt(columns.read_fields, table, config, "catalog", matched, further)
+    problems.refuse()
     parts = [Part(table, labels, dict(fields), matched.get("survey", (None,))[0])]
     fixed = {role: key for role, key in constants.items() if role not in ("cluster_id", "survey")}
     fields |= {role: _constant(config, key, len(table)) for role, key in fixed.items()}
@@ -79,7 +77,7 @@ def gather_rows(table: RawTable, config: CatalogConfig, clusters: RawTable | Non
         parts.append(part := _join(fields, labels, clusters, config, joined))
         notes += clusters.notes
         assert part.labels is not None
-        if not further and len(extra := part.labels.ids[labels.find(part.labels.ids) < 0]):
+        if not further and len(extra := part.labels.ids[arrow.find(part.labels.ids, labels.ids) < 0]):
             notes.append(f"These clusters of the cluster table have no profile: {listing(extra, 5)}.")
     parts.append(_constants(config, fixed))
     unused = [name for name in table.names if name not in {column for column, _ in matched.values()}]
@@ -123,20 +121,21 @@ def _labels(table: RawTable, config: CatalogConfig, matched: dict) -> Labels:
     name = config.constants.get("cluster_id")
     if not isinstance(name, str) or not name.strip() or len(name) > limits.MAX_ID_LENGTH:
         raise InputError('cluster_id in [catalog.constants] is a short text, such as "Abell 2744"')
-    return Labels(np.array([name]), np.array([0]), np.array([len(table)]))
+    return Labels(np.array([name]), np.zeros(len(table), int))
 
 
 def _without_blank_clusters(
     labels: Labels, fields: dict[str, Field]
 ) -> tuple[Labels, dict[str, Field], np.ndarray | None]:
     """Leave out the clusters with no signal in any row, which need no N(z) or covariance either."""
-    signal, cluster = fields["signal"].values, labels.per_row()
+    signal, cluster = fields["signal"].values, labels.per_row
     kept = np.zeros(len(labels.ids), bool)
     kept[cluster[~np.isnan(signal).all(axis=tuple(range(1, signal.ndim)))]] = True
     if kept.all() or not kept.any():
         return labels, fields, None
     rows = np.flatnonzero(kept[cluster])
-    return labels.only(kept), {role: field.take(rows) for role, field in fields.items()}, rows
+    labels = Labels(labels.ids[kept], (np.cumsum(kept) - 1)[cluster[rows]])
+    return labels, {role: field.take(rows) for role, field in fields.items()}, rows
 
 
 def _bins(table: RawTable, column: str, rows: np.ndarray | None) -> Labels:
@@ -176,21 +175,21 @@ def _join(
             f"[catalog.clusters.columns]. The columns are {listing(table.names)}"
         )
     listed, problems = table.labels(matched["cluster_id"][0]), Problems()
-    codes = listed.per_row()
+    codes = listed.per_row
     first = np.unique(codes, return_index=True)[1]
     problems.add(
         np.flatnonzero(first[codes] != np.arange(len(codes))),
         lambda row: f"{table.where(row)}, column {matched['cluster_id'][0]}: {listed.ids[codes[row]]} again",
         "The cluster table has one row per cluster",
     )
-    place = listed.find(labels.ids)
+    place = arrow.find(labels.ids, listed.ids)
     if (place < 0).any():
         problems.lines.append(
             f"{table.origin} has no row for {listing(labels.ids[place < 0], 5)}. Ids are compared as text, "
             f"and it has {listing(listed.ids, 3) or 'none'}"
         )
     problems.refuse()
-    rows = first[place][labels.per_row()]
+    rows = first[place][labels.per_row]
     side = config.clusters or TableConfig()
     held = columns.read_fields(table, side, "catalog.clusters", matched, config.observables)
     for role in filter(LENSING.__contains__, held):
@@ -287,7 +286,7 @@ def _flatten(rows: Rows, config: NzConfig) -> None:
         where = partial(_within_row, field.where, bins) if rows.wide else field.where
         fields[role] = replace(field, values=values.reshape(shape[0] * bins, *tail), where=where)
     if rows.wide:
-        rows.labels = rows.labels._replace(run_length=rows.labels.run_length * bins)
+        rows.labels = Labels(rows.labels.ids, np.repeat(rows.labels.per_row, bins))
 
 
 def _within_row(where: Locator, bins: int, cell: int) -> str:

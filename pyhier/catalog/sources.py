@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyhier.catalog import limits
+from pyhier.catalog import arrow, limits
 from pyhier.catalog.checks import MAX_SOURCE_REDSHIFT
 from pyhier.catalog.config import CLUSTER_ID, CatalogConfig, NzConfig
 from pyhier.catalog.files import open_table
 from pyhier.catalog.folder import stack_tables
-from pyhier.catalog.grid import Grid
+from pyhier.catalog.grid import arrange, gather
 from pyhier.catalog.table import Labels, Problems, RawTable, listing, split_name
 from pyhier.catalog.text import Wanted
 from pyhier.errors import InputError
@@ -158,9 +158,9 @@ def read_distributions(config: CatalogConfig, clusters: Labels, bins: Labels | N
         raise InputError(
             f"{table.origin}: N(z) needs more than {limits.MAX_CELLS:,} cells. Use a coarser grid"
         )
-    grid = Grid.of(Labels(distinct, group, np.ones_like(group)), counts)
-    first, width = grid.rows[:, 0], weight.size // len(table)
-    z, weight = grid.gather(z.ravel()), grid.gather(weight.ravel())
+    grid = arrange(group, counts)
+    first, width = grid[:, 0], weight.size // len(table)
+    z, weight = gather(z.ravel(), grid), gather(weight.ravel(), grid)
     skipped = int(distinct[0] < 0)  # the rows of clusters that have no profile
     z, weight = normalise(
         z[skipped:], weight[skipped:], settings, lambda row: table.where(first[row + skipped] // width)
@@ -172,16 +172,16 @@ def _keys(
     table: RawTable, found: dict[str, str | None], clusters: Labels, bins: Labels | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """One integer for each row of the N(z) table and of the profiles, equal where they belong together."""
-    have, need = np.zeros(len(table), np.int64), np.zeros(clusters.run_length.sum(), np.int64)
+    have, need = np.zeros(len(table), np.int64), np.zeros(len(clusters.per_row), np.int64)
     for role, known in ("cluster_id", clusters), ("bin", bins):
         if (column := found[role]) is None:
             continue
         if known is None:
             raise InputError(f"{table.origin} gives N(z) by bin, so the profiles need a column bin too")
         labels = table.labels(column)
-        place = known.find(labels.ids)[labels.per_row()]
+        place = arrow.find(labels.ids, known.ids)[labels.per_row]
         have = np.where((have < 0) | (place < 0), -1, have * len(known.ids) + place)
-        need = need * len(known.ids) + known.per_row()
+        need = need * len(known.ids) + known.per_row
     if (have < 0).all():
         raise InputError(f"{table.origin} has no N(z) for any of the clusters, such as {clusters.ids[0]}")
     return have, need

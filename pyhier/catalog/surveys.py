@@ -28,14 +28,12 @@ def assign(
                 f"The column {part.survey} was ignored: it does not hold one UTF-8 name in each row."
             )
             continue
-        text, length = arrow.runs(text)
-        run = np.zeros(len(cluster), int) if part.labels is None else np.repeat(np.arange(len(text)), length)
-        rows = np.flatnonzero(np.r_[True, (np.diff(run) != 0) | (np.diff(cluster) != 0)] & (cluster >= 0))
-        rows = rows[kept[cluster[rows]]]
-        text = part.table.trimmed(arrow.take(text, run[rows]))
-        named = np.flatnonzero(_is_name(text))
-        texts.append(arrow.take(text, named))
-        clusters.append(cluster[rows[named]])
+        written, code = arrow.rank(text)
+        code = np.zeros(len(cluster), int) if part.labels is None else code
+        written = part.table.trimmed(written)
+        rows = np.flatnonzero((cluster >= 0) & kept[cluster] & _is_name(written)[code])
+        texts.append(arrow.take(written, code[rows]))
+        clusters.append(cluster[rows])
     if not sum(map(len, texts)):
         return (), None
     encoded = pa.concat_arrays(texts).dictionary_encode()

@@ -58,25 +58,10 @@ class Problems:
 
 
 class Labels(NamedTuple):
-    """Distinct ids in a fixed order, and the rows that carry each, as runs of neighbours."""
+    """The distinct ids of a column, in the order of `arrow.rank`, and each row's place among them."""
 
     ids: np.ndarray
-    run_index: np.ndarray
-    run_length: np.ndarray
-
-    def per_row(self) -> np.ndarray:
-        single = self.run_length.max(initial=1) == 1
-        return self.run_index.copy() if single else np.repeat(self.run_index, self.run_length)
-
-    def only(self, kept: np.ndarray) -> "Labels":
-        """The labels of the rows that remain, given a flag for each id."""
-        runs = kept[self.run_index]
-        return Labels(self.ids[kept], (np.cumsum(kept) - 1)[self.run_index[runs]], self.run_length[runs])
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        """The place of each of `ids` among these, or -1."""
-        place = pc.index_in(arrow.from_numpy(ids), arrow.from_numpy(self.ids))
-        return np.nan_to_num(arrow.to_numpy(place), nan=-1).astype(np.int64)
+    per_row: np.ndarray
 
 
 @dataclass
@@ -164,31 +149,22 @@ class RawTable:
         return text
 
     def labels(self, name: str) -> Labels:
-        """A column of ids. Work is done once per run of equal ids, and most of it once per id."""
-        text, run_length = arrow.runs(self.text(name))
-        written, run_index = arrow.rank(text)
-        text = self.trimmed(written)
+        """A column of ids, refused if one is empty, unprintable or too long."""
+        runs = pc.run_end_encode(arrow.contiguous(self.text(name)))  # a cluster's rows mostly lie together
+        bounds = np.r_[0, arrow.to_numpy(runs.run_ends, np.int64)]
+        text, per_run = arrow.rank(self.trimmed(runs.values))
         size = arrow.to_numpy(pc.utf8_length(text), np.int64)
         unprintable = arrow.to_numpy(pc.match_substring_regex(text, r"[\x00-\x1f]"), bool)
-        problems = Problems()
+        problems, longest = Problems(), limits.MAX_ID_LENGTH
         for bad, fault, advice in (
             (size == 0, "no id", "Give every row its cluster's id"),
             (unprintable, "the id has a control character", "Remove the tab, line break or escape code"),
-            (
-                size > limits.MAX_ID_LENGTH,
-                "the id is too long",
-                f"The limit is {limits.MAX_ID_LENGTH} letters",
-            ),
+            (size > longest, "the id is too long", f"The limit is {longest} letters"),
         ):
-            if bad.any():
-                starts = np.cumsum(run_length) - run_length
-                problems.add(starts[bad[run_index]], self._describer(name, fault), advice)
+            problems.add(bounds[:-1][bad[per_run]], self._describer(name, fault), advice)
         problems.refuse()
-        if not text.equals(written):
-            text, place = arrow.rank(text)
-            run_index = place[run_index]
         limits.check_size(self.origin, len(text), 1)
-        return Labels(arrow.to_text(text), run_index, run_length)
+        return Labels(arrow.to_text(text), np.repeat(per_run, np.diff(bounds)))
 
     def _describer(self, name: str, fault: str) -> Locator:
         return lambda row: f"{self.where(row)}, column {name}: {fault}"

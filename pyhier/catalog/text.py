@@ -2,6 +2,7 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -18,7 +19,7 @@ from pyhier.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|", " ")  # a space stands for any run of blanks
 _HEAD_BYTES = 2**20  # the header lies within these
-_BLOCK_BYTES = 2**17
+_GAPS = (b"\t", b"  ", b" \n", b"\n ", b" \r", b"\r ")
 _MAX_COLUMNS = 10_000
 _NULLS = sorted({spelling for text in (*NO_VALUE, "NaN", "None") for spelling in (text, text.upper())})
 _LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|\Z)")
@@ -131,7 +132,7 @@ def _find_layout(data: Any, origin: str, wanted: Wanted) -> _Layout:
             f"{origin} has no header with known column names. Add one, or list the columns in the "
             'config: names = ["cluster_id", "z_lens", ...]'
         )
-    if best.header.lstrip(b"\xef\xbb\xbf \t").startswith(b"#"):
+    if best.header.lstrip(BOM_UTF8 + b" \t").startswith(b"#"):
         # A commented header is often spaced by eye, whatever separates the rows.
         rows = (line for number, _, line in _head(data, origin) if number >= best.line and line[0] != "#")
         first = next(rows, best.delimiter)
@@ -153,7 +154,7 @@ def _given_layout(data: Any, origin: str, names: tuple[str, ...]) -> _Layout:
                     f"{origin}, line {number}: the row does not have the {len(names)} columns of names in "
                     "the config. List every column, used or not"
                 )
-            mark = 3 if match[1].startswith(b"\xef\xbb\xbf") else 0
+            mark = len(BOM_UTF8) if match[1].startswith(BOM_UTF8) else 0
             return _Layout(list(names), delimiter, b"", number, match.start() + mark)
     raise InputError(f"{origin} has no rows of numbers")
 
@@ -170,22 +171,16 @@ def _parse(body: Any, layout: _Layout, wanted: Wanted, delimiter: str, on_bad_ro
 
 
 def _has_gaps(data: Any, start: int) -> bool:
-    """Whether there is a tab, or a space beside another or at the end of a line. Blocks overlap by a byte."""
-    for offset in range(start, len(data), _BLOCK_BYTES):
-        block = np.frombuffer(data[offset : offset + _BLOCK_BYTES + 1], np.uint8)
-        space = block == ord(" ")
-        blank = space | (block == ord("\n")) | (block == ord("\r"))
-        if (space[1:] & blank[:-1] | space[:-1] & blank[1:]).any():
-            return True
-    return data.find(b"\t", start) >= 0
+    """Whether the rows, which begin at `start`, have any blank but single spaces between cells."""
+    at_an_end = b" " in data[start : start + 1] + data[-1:]
+    return at_an_end or any(data.find(gap, start) >= 0 for gap in _GAPS)
 
 
 def _parse_as_is(data: Any, layout: _Layout, wanted: Wanted) -> pa.Table | None:
     """Parse without a copy of the text, or return None if it has lines that are not rows."""
-    if layout.delimiter == " ":  # a blank to spare would stand in for a missing cell
-        ends = data[layout.start : layout.start + 1] + data[-1:]
-        if b" " in ends or _has_gaps(data, layout.start):
-            return None
+    # A blank to spare would stand in for a missing cell.
+    if layout.delimiter == " " and _has_gaps(data, layout.start):
+        return None
     if layout.delimiter != " " and data[layout.start : layout.start + 4096].find(b' "') >= 0:
         return None
     try:
@@ -206,10 +201,8 @@ def _parse_tidied(body: bytes, origin: str, layout: _Layout, wanted: Wanted) -> 
     """Parse after removing what is not a row. Also returns the number of comments that look like rows."""
     lines = body.splitlines()
     kept = [index for index, line in enumerate(lines) if _is_row(line, layout)]
-    comments = 0
-    if b"#" in body:
-        hidden = (line.lstrip(b" \t#") for line in lines if line.lstrip().startswith(b"#"))
-        comments = sum(_is_data(line.decode(errors="replace")) for line in hidden)
+    hidden = (line.lstrip(b" \t#") for line in lines if line.lstrip().startswith(b"#"))
+    comments = sum(_is_data(line.decode(errors="replace")) for line in hidden)
     rows = [lines[index] for index in kept]
     first_error = None
     for delimiter, text in _readings(rows, layout.delimiter, b'"' in body):
@@ -262,23 +255,15 @@ def _miscounted(origin: str, line: int, layout: _Layout, row: Any) -> str:
 
 
 def _is_row(line: bytes, layout: _Layout) -> bool:
-    return not _NO_ROW.fullmatch(line) and line.removeprefix(b"\xef\xbb\xbf") != layout.header.removeprefix(
-        b"\xef\xbb\xbf"
-    )
+    is_header = line.removeprefix(BOM_UTF8) == layout.header.removeprefix(BOM_UTF8)
+    return not is_header and not _NO_ROW.fullmatch(line)
 
 
 def _line_of(data: Any, layout: _Layout, row: int) -> int:
-    """The line that holds a row. Counted only when a message needs it."""
-    line, position = layout.line, layout.start
-    while position < len(data):
-        end = data.find(b"\n", position + 2**22) + 1 or len(data)
-        lines = data[position:end].splitlines()
-        for offset, text in enumerate(lines):
-            row -= _is_row(text, layout)
-            if row < 0:
-                return line + offset
-        line, position = line + len(lines), end
-    return line
+    """The number of the line that holds a row. Counted only when a message needs it."""
+    lines = enumerate(_LINE.finditer(data, layout.start), layout.line)
+    numbers = (number for number, match in lines if _is_row(match[1], layout))
+    return next(islice(numbers, row, None), layout.line + row)
 
 
 def _refuse_swallowed_rows(table: pa.Table, layout: _Layout, locate: Any) -> None:

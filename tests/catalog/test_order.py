@@ -9,8 +9,8 @@ from pyhier.catalog import arrow, read_catalog, text
 IDS = {
     "serial numbers": [f"c{i}" for i in range(3000)],
     "padded": [f"cluster_{i:09}" for i in range(0, 10**9, 999_983)],
-    "too varied to sort with their places": [f"{i * 7919**3 % 10**16:016}" for i in range(1000)],
-    "too varied for an integer": [f"{i * 0x9E3779B97F4A7C15:x}" for i in range(1000)],
+    "long numbers": [f"{i * 7919**3 % 10**16:016}" for i in range(1000)],
+    "hexadecimal": [f"{i * 0x9E3779B97F4A7C15:x}" for i in range(1000)],
     "not ASCII": ["α", "aα", "é", "zz", "", "Ω1", "z"],
     "null bytes": ["a", "a\0", "\0a", "a0", "aa", "\0"],
     "long": ["x" * 70 + "b", "x" * 70 + "a", "y"],
@@ -41,6 +41,5 @@ def test_a_long_table_in_any_order(make_columns, refusal, ragged):
 
 
 @pytest.mark.parametrize("gap", [b"  ", b" \n", b"\r ", b"\t", b"\r\n", b" "])
-def test_gaps_where_blocks_meet(gap):
-    for before in range(text._BLOCK_BYTES - 2, text._BLOCK_BYTES + 2):
-        assert text._has_gaps(b"  " + b"1" * before + gap + b"1", 2) == (gap not in (b"\r\n", b" "))
+def test_gaps_are_found_in_the_rows_alone(gap):
+    assert text._has_gaps(b"  " + b"1" * 2**17 + gap + b"1", 2) == (gap not in (b"\r\n", b" "))
