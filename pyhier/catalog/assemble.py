@@ -1,4 +1,4 @@
-"""From rows with a meaning to a validated `Catalog`. Every format passes through here."""
+"""Validating `Rows` and arranging them as a `Catalog`. Every format passes through here."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,9 +21,8 @@ def assemble(rows: Rows, config: CatalogConfig) -> Catalog:
     fields, ids, notes = rows.fields, rows.labels.ids, rows.notes
     names = {role: field.name for role, field in fields.items()}
     counts = np.bincount(rows.labels.per_row)
-    correlated = "covariance" in fields or bool(config.covariance and config.covariance.path)
-    resamples = config.covariance.resamples if config.covariance else None
-    if resamples and not correlated:
+    correlated = "covariance" in fields or bool(config.covariance_path)
+    if config.resamples and not correlated:
         raise InputError("[catalog.covariance] sets resamples, but there is no covariance: give its path")
     limits.check_size(rows.origin, len(ids), int(counts.max()), matrices=correlated)
     in_file = arrange(rows.labels.per_row, counts)
@@ -57,10 +56,9 @@ def assemble(rows: Rows, config: CatalogConfig) -> Catalog:
     assert radius_unit is not None
     if matrices is not None:
         used = ~np.isnan(arrays["radius"])
-        matrices = matrices[np.arange(len(ids))[:, None, None], order[:, :, None], order[:, None, :]]
         scale = signal_unit.scale if signal_unit else 1
-        arrays["covariance"] = np.where(used[:, :, None] & used[:, None, :], matrices * scale**2, np.nan)
-        covariance.validate(arrays["covariance"], used, ids, rows.origin, resamples)
+        arrays["covariance"] = covariance.reordered(matrices, order, used) * scale**2
+        covariance.validate(arrays["covariance"], used, ids, rows.origin, config.resamples)
     if rows.nz is not None:
         arrays.update(nz_z=rows.nz.z, nz_weight=rows.nz.weight)
     catalog = Catalog(
@@ -153,10 +151,10 @@ def _check_clusters(
 
 
 def _matrices(rows: Rows, config: CatalogConfig, grid: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """(N, B, B) in the order of the file's rows. The error becomes the root of the diagonal."""
+    """(N, B, B) covariances in the order of the file. Sets the error field to the root of the diagonal."""
     fields, ids, bins = rows.fields, rows.labels.ids, grid.shape[1]
     signal, column = fields["signal"], fields.pop("covariance", None)
-    if config.covariance and config.covariance.path:
+    if config.covariance_path:
         matrices = covariance.read_matrices(config, ids, counts)
     else:
         assert column is not None
@@ -179,15 +177,29 @@ def _matrices(rows: Rows, config: CatalogConfig, grid: np.ndarray, counts: np.nd
     if (error := fields.get("error")) is not None:
         scale = error.unit.scale / signal.unit.scale if error.unit and signal.unit else 1
         stated = gather(error.values, grid) * scale
-        covariance.check_diagonal(sd, stated, shuffled, ids, rows.origin)
+        _check_diagonal(sd, stated, shuffled, ids, rows.origin)
         sd = np.where(stated > 0, sd, stated)  # a bin masked through its error stays masked
     elif shuffled.any():
         raise InputError(
-            f"{rows.origin}: the rows of {listing(ids[shuffled], 3)} are not by increasing radius, "
-            "so the order of "
-            "the covariance is unclear. Sort them, or add the error column to confirm it"
+            f"{rows.origin}: the rows of {listing(ids[shuffled], 3)} are not by increasing radius, so the "
+            "order of the covariance is unclear. Sort them, or add the error column to confirm it"
         )
     values = np.empty_like(signal.values)
     values[grid[grid >= 0]] = sd[grid >= 0]
     fields["error"] = replace(signal, values=values, name=error.name if error else "covariance")
     return matrices
+
+
+def _check_diagonal(
+    sd: np.ndarray, error: np.ndarray, shuffled: np.ndarray, ids: np.ndarray, origin: str
+) -> None:
+    """Compare the root of the diagonal with the error column, which may hold shape noise alone."""
+    with np.errstate(all="ignore"):
+        ratio = sd / error
+    off = (ratio < 0.2) | (ratio > 20) | (shuffled[:, None] & (np.abs(ratio - 1) > 0.01))
+    if (bad := (off & (error > 0)).any(axis=1)).any():
+        raise InputError(
+            f"{origin}: the covariance of {listing(ids[bad], 3)} does not match the error column. It must be "
+            "in the square of the signal's unit and in the order of the rows, and not an inverse or a "
+            "correlation matrix"
+        )

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyhier.catalog import plausibility
 from pyhier.catalog.config import CatalogConfig
-from pyhier.catalog.covariance import whiten, whiten_sum
+from pyhier.catalog.covariance import reordered, whiten
 from pyhier.catalog.profiles import Profiles
 from pyhier.catalog.sources import beta_moments
 from pyhier.catalog.table import listing
@@ -177,15 +177,11 @@ class Catalog:
             density = parse_unit(self.signal_unit).to_proper(self.z_lens, cosmology)
             # A catalogue is refused if it has a DeltaSigma without sources behind the lens.
             to_shear = to_shear * beta * (density / cosmology.critical_surface_density(self.z_lens))[:, None]
-        resamples = self.config.covariance.resamples if self.config.covariance else None
-        if extra_covariance is not None:
-            noise = self.error if self.covariance is None else self.covariance
-            whitening = whiten_sum(noise, to_shear, np.asarray(extra_covariance), ~padding, resamples)
-        elif self.covariance is None:
-            whitening = 1 / (self.error * to_shear)
-            whitening[padding] = 0
+        if self.covariance is None and extra_covariance is None:
+            whitening = np.where(padding, 0, 1 / (self.error * to_shear))
         else:
-            whitening = whiten(self.covariance, ~padding, resamples) / np.where(padding, 1, to_shear)[:, None]
+            noise = self.error if self.covariance is None else self.covariance
+            whitening = whiten(noise, to_shear, extra_covariance, ~padding, self.config.resamples)
         unit = parse_unit(self.radius_unit)
         size = unit.to_proper(self.z_lens, cosmology)[:, None]
         radius, shear = self.radius * size, self.signal * to_shear
@@ -263,8 +259,7 @@ class Catalog:
             if name in _PER_BIN
         }
         if self.covariance is not None:
-            block = self.covariance[rows[:, None], order[:, :, None], order[:, None, :]]
-            arrays["covariance"] = np.where(kept[:, :, None] & kept[:, None, :], block, np.nan)
+            arrays["covariance"] = reordered(self.covariance, order, kept)
         return replace(self, notes=(*self.notes, *notes), **arrays).select(stays)
 
     def prepared(self, cosmology: Cosmology, config: CatalogConfig) -> "Catalog":
@@ -294,17 +289,14 @@ class Catalog:
 
     def fingerprint(self) -> str:
         """A hash of everything that a fit depends on, whatever file it came from."""
-        resamples = self.config.covariance.resamples if self.config.covariance else None
-        digest = hashlib.sha256(
-            repr((self.radius_unit, self.signal_unit, self.config.reduced, resamples)).encode()
-        )
+        settings = self.radius_unit, self.signal_unit, self.config.reduced, self.config.resamples
+        digest = hashlib.sha256(repr(settings).encode())
         digest.update("\0".join(self.ids.tolist()).encode())
         digest.update("".join(name + text for name, text in self._optional_text().items()).encode())
         for name, array in self._arrays().items():
             digest.update(f"{name}{array.shape}".encode())
-            digest.update(
-                np.ascontiguousarray(np.where(np.isnan(array), np.inf, array)).data
-            )  # NaNs vary in bits
+            canonical = np.where(np.isnan(array), np.inf, array)  # NaNs vary in their bits
+            digest.update(np.ascontiguousarray(canonical).data)
         return digest.hexdigest()
 
     def to_arrays(self) -> dict[str, np.ndarray]:

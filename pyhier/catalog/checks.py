@@ -23,9 +23,13 @@ _PLACEHOLDERS = np.r_[_PLACEHOLDERS, _PLACEHOLDERS.astype(np.float32)]
 _DECLARE = "If it stands for a missing value, list it in [catalog]: missing = [{:g}]"
 
 
-def placeholder_hint(value: float) -> str:
-    """What to add to the advice on an impossible value, if it looks like a code for none."""
-    return ". " + _DECLARE.format(value) if value in _PLACEHOLDERS else ""
+def report(field: Field, bad: np.ndarray, advice: str, problems: Problems) -> None:
+    """Record the rows flagged `bad`, with a hint if the first looks like a code for a missing value."""
+    if len(rows := np.flatnonzero(bad)):
+        first = field.values[rows[0]]
+        problems.add(
+            rows, field.cite, f"{advice}. {_DECLARE.format(first)}" if first in _PLACEHOLDERS else advice
+        )
 
 
 def usable_bins(signal: Field, error: Field) -> tuple[np.ndarray, np.ndarray]:
@@ -46,15 +50,16 @@ def _require(
     advice: str,
     allowed: np.ndarray | bool = False,
 ) -> None:
-    field = fields.get(role)
-    if field is None:
-        return
-    rows = np.flatnonzero(live & ~((field.values >= low) & (field.values <= high) | allowed))
-    absent = np.isnan(field.values[rows])
-    problems.add(rows[absent], field.cite, f"A bin with a measured signal needs its {role}")
-    rows = rows[~absent]
-    if len(rows):
-        problems.add(rows, field.cite, advice + placeholder_hint(field.values[rows[0]]))
+    """Record the live rows of a role that are missing or outside `low` to `high`, unless `allowed`."""
+    if (field := fields.get(role)) is not None:
+        checked = live & np.logical_not(allowed)
+        report(
+            field,
+            checked & np.isnan(field.values),
+            f"A bin with a measured signal needs its {role}",
+            problems,
+        )
+        report(field, checked & ((field.values < low) | (field.values > high)), advice, problems)
 
 
 def check_redshifts(fields: dict[str, Field], live: np.ndarray, problems: Problems) -> None:
@@ -76,12 +81,8 @@ def check_rows(fields: dict[str, Field], live: np.ndarray, problems: Problems) -
         cmb = (z >= CMB_REDSHIFT[0]) & (z <= CMB_REDSHIFT[1])
         advice = f"A source redshift lies above 0 and below {MAX_SOURCE_REDSHIFT:g}, or is that of the CMB"
         require("z_source", 1e-6, MAX_SOURCE_REDSHIFT, advice, cmb)
-    require(
-        "beta",
-        0,
-        1,
-        "beta is the mean of max(0, D_ls/D_s), between 0 and 1, and not a ratio to beta at infinity",
-    )
+    advice = "beta is the mean of max(0, D_ls/D_s), between 0 and 1, and not a ratio to beta at infinity"
+    require("beta", 0, 1, advice)
     require("beta2", 0, 1, "beta2 is the mean of the square of max(0, D_ls/D_s), between 0 and 1")
     if "beta2" in fields:
         beta, square = fields["beta"].values, fields["beta2"].values
@@ -93,16 +94,10 @@ def check_rows(fields: dict[str, Field], live: np.ndarray, problems: Problems) -
             "or this a variance",
         )
     require("boost", 0.3, 50, "The boost is a factor near 1 or above, B and not B - 1")
-    require(
-        "error",
-        0,
-        np.inf,
-        "An error cannot be negative. Check that the signal and its error are not exchanged",
-    )
+    negative = "An error cannot be negative"
+    require("error", 0, np.inf, f"{negative}. Check that the signal and its error are not exchanged")
     if "cross_error" in fields:
-        require(
-            "cross_error", 0, np.inf, "An error cannot be negative", np.isnan(fields["cross_error"].values)
-        )
+        require("cross_error", 0, np.inf, negative, np.isnan(fields["cross_error"].values))
     _check_radii(fields, live, problems, require)
     for role in "signal", "cross":
         if role in fields:
@@ -112,9 +107,8 @@ def check_rows(fields: dict[str, Field], live: np.ndarray, problems: Problems) -
 def check_offsets(offset: Field, problems: Problems) -> None:
     assert offset.unit is not None
     high = _RADIUS_RANGE[offset.unit.kind][1] / offset.unit.scale
-    if len(rows := np.flatnonzero((offset.values < 0) | (offset.values > high))):
-        advice = f"An offset is a distance, between 0 and {high:.5g} in this unit"
-        problems.add(rows, offset.cite, advice + placeholder_hint(offset.values[rows[0]]))
+    advice = f"An offset is a distance, between 0 and {high:.5g} in this unit"
+    report(offset, (offset.values < 0) | (offset.values > high), advice, problems)
 
 
 def _check_radii(fields: dict[str, Field], live: np.ndarray, problems: Problems, require: Callable) -> None:
@@ -136,7 +130,10 @@ def _check_radii(fields: dict[str, Field], live: np.ndarray, problems: Problems,
 
 
 def _check_placeholders(field: Field, live: np.ndarray, problems: Problems) -> None:
-    """Shear near the critical curve can take any value, so a code is told by being exact and alone."""
+    """Record codes such as -99 in a signal.
+
+    Shear near the critical curve can take any value, so a code is told by being exact and alone.
+    """
     values = field.values
     floor = 1 if field.unit is None else 99  # a DeltaSigma of 9.9 is ordinary
     rows = np.flatnonzero((values >= floor) | (values <= -floor))

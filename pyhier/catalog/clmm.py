@@ -61,7 +61,7 @@ def _profile(cluster: Any, name: str, config: CatalogConfig) -> RawTable:
 def adapt(table: RawTable, config: CatalogConfig) -> RawTable:
     """A CLMM table under pyhier's names and units. Any other table is returned as it is."""
     names = set(table.names)
-    meta = {str(key).lower(): value for key, value in table.meta.items()}
+    meta = table.keywords
     ensemble = names >= _ENSEMBLE and "bin_units" in meta
     if not ensemble and not names >= _PROFILE:
         return table
@@ -105,9 +105,8 @@ def _note_limits(table: RawTable, config: CatalogConfig) -> None:
     counts = table.numbers("n_src")
     if ((counts > 1) & (counts < _FEW_GALAXIES)).any():
         table.notes.append(
-            f"Some bins have under {_FEW_GALAXIES} galaxies. "
-            "CLMM takes their error from those few, so it may "
-            "be far too small: use wider bins, or min_radius."
+            f"Some bins have under {_FEW_GALAXIES} galaxies. CLMM takes their error from those few, so it "
+            "may be far too small: use wider bins, or min_radius."
         )
     stated = config.nz or {"beta", "z_source"} & {*config.constants, *config.columns, *table.names}
     if not stated and (table.numbers("z_err") > 1e-6).any():
@@ -115,7 +114,7 @@ def _note_limits(table: RawTable, config: CatalogConfig) -> None:
 
 
 def _state_units(table: RawTable, meta: dict[str, Any], config: CatalogConfig) -> None:
-    """CLMM's lengths are proper and hold its own H0, which little h takes out again."""
+    """Set the units of radii and DeltaSigmas: proper, and in little h so that CLMM's own H0 drops out."""
     cosmology = _cosmology(meta)
     scaled = cosmology is not None and not config.units
     h = cosmology.h if cosmology else 1.0
@@ -135,7 +134,7 @@ def _state_units(table: RawTable, meta: dict[str, Any], config: CatalogConfig) -
 
 
 def _is_density(values: np.ndarray) -> bool:
-    """CLMM gives a shear and a DeltaSigma the same name, but in Msun/Mpc^2 they lie 10^15 apart."""
+    """Whether a signal is a DeltaSigma in Msun/Mpc^2. CLMM names it as a shear, which is 10^15 smaller."""
     return bool(2 * np.count_nonzero(np.abs(values) > 1e6) > np.count_nonzero(np.isfinite(values)))
 
 

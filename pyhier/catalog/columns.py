@@ -168,13 +168,10 @@ def read_field(table: RawTable, config: TableConfig, role: str, column: str, suf
     stated = [text for text in stated if text.strip().lower() not in _NO_UNIT]
     if role not in _DISTANCES + DELTA_SIGMA:
         if stated and role not in ("covariance", "nz"):
-            raise InputError(
-                f"{place} has the unit {stated[0]!r}, but {role} is a pure number."
-                + (
-                    f' If it is a DeltaSigma, set delta_sigma = "{column}" in [catalog.columns]'
-                    * (role == "gt")
-                )
+            hint = f' If it is a DeltaSigma, set delta_sigma = "{column}" in [catalog.columns]' * (
+                role == "gt"
             )
+            raise InputError(f"{place} has the unit {stated[0]!r}, but {role} is a pure number.{hint}")
         return Field(values, column, table.where)
     try:
         units = [unit for unit in (suffix, named) if unit] + [parse_unit(text) for text in stated]
@@ -190,16 +187,10 @@ def read_field(table: RawTable, config: TableConfig, role: str, column: str, suf
         )
     if unit and (unit.kind == "density") != (role in DELTA_SIGMA):
         raise InputError(f"{place}: {unit.base} is not a unit of {role}")
-    if unit and unit.comoving is None and unit.kind != "angle" and _says_comoving(table.meta):
+    comoving = str(table.keywords.get("comoving")).lower() in ("true", "t", "1")
+    if comoving and unit and unit.comoving is None and unit.kind != "angle":
         unit = unit._replace(comoving=True)
     return Field(values, column, table.where, unit)
-
-
-def _says_comoving(meta: Mapping) -> bool:
-    return any(
-        str(key).lower() == "comoving" and str(flag).lower() in ("true", "t", "1")
-        for key, flag in meta.items()
-    )
 
 
 def read_fields(

@@ -68,6 +68,15 @@ class CatalogConfig(TableConfig, frozen=True, forbid_unknown_fields=True, kw_onl
     covariance: CovarianceConfig | None = None
     dsigma: DsigmaConfig | None = None
 
+    @property
+    def covariance_path(self) -> str | None:
+        return self.covariance.path if self.covariance else None
+
+    @property
+    def resamples(self) -> int | None:
+        """How many resamples the covariance was estimated from, or None if it is exact."""
+        return self.covariance.resamples if self.covariance else None
+
     def resolved(self, base: Path) -> "CatalogConfig":
         """The same config, with paths that were relative to the folder `base` made absolute."""
 

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from pyhier.catalog import limits
 from pyhier.catalog.config import CLUSTER_ID, CatalogConfig
 from pyhier.catalog.files import load_bytes
-from pyhier.catalog.table import Problems, listing
+from pyhier.catalog.table import Problems
 from pyhier.errors import InputError
 
 # Of the correlation matrix. A singular one that was printed with six digits stays below this.
@@ -18,9 +19,9 @@ _CHUNK_CELLS = 2**17
 
 
 def read_matrices(config: CatalogConfig, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """(N, B, B) from a file per cluster, or from one file that serves all. `counts` are their rows."""
-    assert config.covariance is not None and config.covariance.path is not None
-    pattern, bins = str(config.side_path(config.covariance.path)), int(counts.max())
+    """(N, B, B) covariances, from a file per cluster or one for all. `counts` is each cluster's bins."""
+    assert config.covariance_path is not None
+    pattern, bins = str(config.side_path(config.covariance_path)), int(counts.max())
     matrices = np.full((len(ids), bins, bins), np.nan)
     shared = CLUSTER_ID not in pattern
     groups = (
@@ -79,7 +80,9 @@ def validate(
     finite, skew, smallest = np.empty(len(ids), bool), np.empty(len(ids)), np.empty(len(ids))
     for part in _chunks(matrices):
         with np.errstate(all="ignore"):
-            correlation, _ = _correlation(matrices[part], used[part])
+            filled = _padded_with_identity(matrices[part], used[part])
+            sd = np.sqrt(np.diagonal(filled, axis1=1, axis2=2))
+            correlation = filled / (sd[:, :, None] * sd[:, None, :])
         finite[part] = (np.abs(correlation) < 1e100).all(axis=(1, 2))
         correlation[~finite[part]] = np.eye(used.shape[1])
         skew[part] = np.abs(correlation - correlation.mT).max(axis=(1, 2))
@@ -98,81 +101,49 @@ def validate(
     problems.refuse()
 
 
-def check_diagonal(
-    sd: np.ndarray, error: np.ndarray, reordered: np.ndarray, ids: np.ndarray, origin: str
-) -> None:
-    """Compare the root of the diagonal with the error column, which may hold shape noise alone."""
-    with np.errstate(all="ignore"):
-        ratio = sd / error
-    off = (ratio < 0.2) | (ratio > 20) | (reordered[:, None] & (np.abs(ratio - 1) > 0.01))
-    if (bad := (off & (error > 0)).any(axis=1)).any():
-        raise InputError(
-            f"{origin}: the covariance of {listing(ids[bad], 3)} does not match the error column. "
-            "It must be in "
-            "the square of the signal's unit and in the order of the rows, "
-            "and not an inverse or a correlation matrix"
-        )
+def reordered(matrices: np.ndarray, order: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Each cluster's matrix over its bins `order`, (N, B), with NaN for the bins that are not `used`."""
+    block = matrices[np.arange(len(order))[:, None, None], order[:, :, None], order[:, None, :]]
+    return np.where(used[:, :, None] & used[:, None, :], block, np.nan)
 
 
-def whiten(matrices: np.ndarray, used: np.ndarray, resamples: int | None) -> np.ndarray:
-    """Lower-triangular W with W^T W the inverse covariance, and zeros for the padding."""
-    whitening = np.empty_like(matrices)
-    for part in _chunks(matrices):
-        whitening[part] = _inverse_root(matrices[part], used[part])
-    if resamples is not None:
-        whitening *= np.sqrt(_hartlap(used, resamples))[:, None, None]
-    return whitening
-
-
-def whiten_sum(
-    noise: np.ndarray, scale: np.ndarray, extra: np.ndarray, used: np.ndarray, resamples: int | None
+def whiten(
+    noise: np.ndarray, scale: np.ndarray, extra: np.ndarray | None, used: np.ndarray, resamples: int | None
 ) -> np.ndarray:
-    """As `whiten`, for `extra` plus the covariance of `scale` x a signal. `noise` is errors or matrices."""
-    bins = np.arange(used.shape[1])
-    if extra.shape != (*used.shape, len(bins)):
-        raise ValueError(f"the extra covariance has the shape {extra.shape}, not {(*used.shape, len(bins))}")
+    """Lower-triangular W, (N, B, B), with W^T W the inverse covariance, and zeros for the padding.
+
+    The covariance is that of `scale` times a signal, plus the matrices `extra` if there are any.
+    `noise` holds the signal's (N, B) errors or its (N, B, B) covariance.
+    """
+    bins = used.shape[1]
+    whitening = np.empty((*used.shape, bins))
+    if extra is not None and np.shape(extra) != whitening.shape:
+        raise ValueError(f"the extra covariance has the shape {np.shape(extra)}, not {whitening.shape}")
     if resamples is not None:
-        scale = scale / np.sqrt(_hartlap(used, resamples))[:, None]
-    whitening = np.empty(extra.shape)
+        # Hartlap, Simon & Schneider (2007): the inverse of a sample covariance needs this factor.
+        hartlap = (resamples - used.sum(axis=1) - 2) / (resamples - 1)
+        scale = scale / np.sqrt(hartlap)[:, None]
     for part in _chunks(whitening):
-        total = extra[part].astype(np.float64)
-        if noise.ndim == 2:
-            total[:, bins, bins] += np.square(noise[part] * scale[part])
-        else:
-            total += noise[part] * scale[part, :, None] * scale[part, None, :]
-        whitening[part] = _inverse_root(total, used[part])
+        signal = noise[part] if noise.ndim == 3 else noise[part, :, None] ** 2 * np.eye(bins)
+        total = signal * scale[part, :, None] * scale[part, None, :]
+        if extra is not None:
+            total += extra[part]
+        whitening[part] = _inverse_cholesky(_padded_with_identity(total, used[part])) * used[part, :, None]
     return whitening
 
 
-def _hartlap(used: np.ndarray, resamples: int) -> np.ndarray:
-    """Hartlap, Simon & Schneider (2007): the inverse of a sample covariance needs this factor."""
-    return (resamples - used.sum(axis=1) - 2) / (resamples - 1)
+def _inverse_cholesky(matrices: np.ndarray) -> np.ndarray:
+    if np.isfinite(matrices).all():
+        with suppress(np.linalg.LinAlgError):
+            return np.tril(np.linalg.inv(np.linalg.cholesky((matrices + matrices.mT) / 2)))
+    raise InputError("the total covariance of a cluster's bins is not finite and positive definite")
 
 
-def _inverse_root(matrices: np.ndarray, used: np.ndarray) -> np.ndarray:
-    """Inverse Cholesky factors, row by row for all clusters at once: LAPACK is slow on small matrices."""
-    bins = used.shape[1]
-    if not used.all():
-        matrices = np.where(used[:, :, None] & used[:, None, :], matrices, np.eye(bins))
-    stacked = np.ascontiguousarray(matrices.transpose(1, 2, 0))
-    root = np.zeros_like(stacked)
-    for row in range(bins):
-        above = root[:row, :row]
-        factor = np.einsum("ijn,jn->in", above, (stacked[row, :row] + stacked[:row, row]) / 2)
-        variance = stacked[row, row] - np.einsum("in,in->n", factor, factor)
-        if not ((variance > 0) & (variance < np.inf)).all():
-            raise InputError("the total covariance of a cluster's bins is not finite and positive definite")
-        root[row, row] = used[:, row] / np.sqrt(variance)
-        root[row, :row] = np.einsum("in,ijn->jn", factor, above) * -root[row, row]
-    return root.transpose(2, 0, 1)
-
-
-def _correlation(matrices: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    filled = np.where(used[:, :, None] & used[:, None, :], matrices, np.eye(used.shape[1]))
-    sd = np.sqrt(np.diagonal(filled, axis1=1, axis2=2))
-    return filled / (sd[:, :, None] * sd[:, None, :]), sd
+def _padded_with_identity(matrices: np.ndarray, used: np.ndarray) -> np.ndarray:
+    return np.where(used[:, :, None] & used[:, None, :], matrices, np.eye(used.shape[1]))
 
 
 def _chunks(matrices: np.ndarray) -> list[slice]:
+    """Slices over the clusters, which bound the memory of intermediate arrays."""
     size = max(1, _CHUNK_CELLS // matrices.shape[1] ** 2)
     return [slice(start, start + size) for start in range(0, len(matrices), size)]

@@ -113,7 +113,7 @@ def _signal(catalog: Catalog) -> str:
 def _errors(catalog: Catalog) -> str:
     if catalog.covariance is None:
         return "independent"
-    resamples = catalog.config.covariance.resamples if catalog.config.covariance else None
+    resamples = catalog.config.resamples
     return "full covariance" + (f", corrected for {resamples} resamples" if resamples else ", taken as exact")
 
 

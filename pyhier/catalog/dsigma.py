@@ -28,7 +28,7 @@ def adapt(table: RawTable, config: CatalogConfig) -> RawTable:
     if _WEIGHT not in table.names:
         return table
     settings = config.dsigma or DsigmaConfig()
-    meta = {str(key).lower(): value for key, value in table.meta.items()}
+    meta = table.keywords
     _require(table, meta, settings)
     sums = {name: table.numbers(name) for name in table.names if name.startswith("sum ")}
     edges, radius_unit, density_unit = _bins_and_units(table, meta, config, settings)
@@ -109,7 +109,7 @@ def _require(table: RawTable, meta: dict[str, Any], settings: DsigmaConfig) -> N
 
 
 def _cosmology_before_1_2(meta: dict[str, Any]) -> Cosmology | None:
-    """Earlier versions keep three numbers of it. Their units have no h, and their default H0 is 100."""
+    """The cosmology of a table from dsigma before 1.2, which stores H0, Om0 and Ok0; otherwise None."""
     values = {name: meta.get(name.lower(), np.nan) for name in ("H0", "Om0", "Ok0")}
     if "cosmology" in meta or not all(isinstance(x, int | float) and np.isfinite(x) for x in values.values()):
         return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from pyhier.catalog import limits
 from pyhier.catalog.config import TableConfig
+from pyhier.catalog.formats import read_format
 from pyhier.catalog.table import RawTable
 from pyhier.catalog.text import Wanted, read_text
 from pyhier.errors import InputError
@@ -72,8 +73,6 @@ def _parse(path: Path, config: TableConfig, wanted: Wanted) -> RawTable:
             raise InputError(f"{origin} is {what}")
     kind = next((kind for mark, kind in _BINARY.items() if start.startswith(mark)), None)
     if kind is not None:
-        from pyhier.catalog.formats import read_format
-
         return read_format(kind, data, origin, config.table, wanted)
     if config.encoding:
         try:
@@ -81,7 +80,5 @@ def _parse(path: Path, config: TableConfig, wanted: Wanted) -> RawTable:
         except (LookupError, ValueError) as error:
             raise InputError(f"{origin} cannot be read with encoding {config.encoding!r}: {error}") from None
     if start.startswith(b"# %ECSV"):
-        from pyhier.catalog.formats import read_format
-
         return read_format("ecsv", data, origin, None, wanted)
     return read_text(data, origin, wanted, config.names)

@@ -136,8 +136,9 @@ def _blank(rows: int, text: bool) -> Any:
     return pa.nulls(rows, pa.large_string()) if text else np.full(rows, np.nan)
 
 
-def _frame(table: RawTable) -> list[str]:
-    return [str(value).lower() for key, value in table.meta.items() if str(key).lower() == "comoving"]
+def _frame(table: RawTable) -> str:
+    """What the table's metadata say of comoving coordinates."""
+    return str(table.keywords.get("comoving")).lower()
 
 
 def _described(units: dict[str, str]) -> str:

@@ -71,14 +71,8 @@ def _fits(data: Any, origin: str, choice: Choice, wanted: Wanted) -> RawTable:
     with fits.open(io.BytesIO(data), character_as_bytes=True) as file:
         parts = [part for part in file if isinstance(part, fits.BinTableHDU | fits.TableHDU)]
         names = _distinct([part.name for part in parts])
-        part = parts[
-            _choose(
-                {name: part.columns.names for name, part in zip(names, parts, strict=True)},
-                origin,
-                choice,
-                wanted,
-            )
-        ]
+        listed = {name: part.columns.names for name, part in zip(names, parts, strict=True)}
+        part = parts[_choose(listed, origin, choice, wanted)]
         if part.size > len(data):
             raise InputError(f"{origin} is cut short: its header promises more rows than it holds")
         table = from_object(Table.read(part, unit_parse_strict="silent"), origin)
@@ -107,7 +101,7 @@ def _votable(data: Any, origin: str, choice: Choice, wanted: Wanted) -> RawTable
 
 
 def _hdf5(data: Any, origin: str, choice: Choice, wanted: Wanted) -> RawTable:
-    """A table is a dataset with named fields, as astropy writes, or a group with a dataset per column."""
+    """Read an HDF5 table: a dataset with named fields, or a group with a dataset per column."""
     import h5py
     from astropy.io.misc.hdf5 import read_table_hdf5
 
@@ -174,7 +168,7 @@ def _describe(table: RawTable, lines: list[str]) -> dict[str, Any]:
 
 
 def _ecsv(data: Any, origin: str, choice: Choice, wanted: Wanted) -> RawTable:
-    """astropy reads the header. Plain rows then go to the text reader, which is faster and stricter."""
+    """Read ECSV: the header with astropy, and plain rows with the text reader, which is stricter."""
     from astropy.table import Table
 
     comments = re.compile(rb"(?:\xef\xbb\xbf)?((?:#[^\r\n]*[\r\n]+)*)").match(data)

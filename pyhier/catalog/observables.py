@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from pyhier.catalog.checks import placeholder_hint
+from pyhier.catalog.checks import report
 from pyhier.catalog.columns import Field
 from pyhier.catalog.per_cluster import Gatherer
 from pyhier.catalog.table import Problems, RawTable, listing
@@ -51,6 +51,7 @@ def measure(gatherer: Gatherer, names: tuple[str, ...], notes: list[str]) -> tup
 
 
 def _logarithm(gatherer: Gatherer, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The (N,) logarithms of one observable, and their errors."""
     problems, value = gatherer.problems, gatherer.field(name)
     assert value is not None
     errors = [field for end in ("", "_low", "_high") if (field := gatherer.field(f"{name}_err{end}"))]
@@ -62,25 +63,20 @@ def _logarithm(gatherer: Gatherer, name: str) -> tuple[np.ndarray, np.ndarray]:
         )
     _check_units(value, errors, problems)
     advice = "An observable is positive and in linear units; leave the cell empty if there is none"
-    _report(value, given & ~valid, advice, problems)
+    report(value, given & ~valid, advice, problems)
     with np.errstate(all="ignore"):
         relative = [error.values / value.values for error in errors]
         for error, size in zip(errors, relative, strict=True):
-            _report(
+            report(
                 error, valid & np.isnan(size), f"A value of {name} needs its error, or 0 if exact", problems
             )
             advice = "An error is a distance from the value, in the same unit, and not negative"
-            _report(error, valid & ((size < 0) | (size > 1e6)), advice, problems)
+            report(error, valid & ((size < 0) | (size > 1e6)), advice, problems)
         if len(errors) == 1:
             return np.log(value.values), relative[0]
         advice = f"A lower error is a distance from the value, and must be smaller than {name} itself"
-        _report(errors[0], valid & (relative[0] >= 1) & (relative[0] <= 1e6), advice, problems)
+        report(errors[0], valid & (relative[0] >= 1) & (relative[0] <= 1e6), advice, problems)
         return np.log(value.values), (np.log1p(relative[1]) - np.log1p(-relative[0])) / 2
-
-
-def _report(field: Field, bad: np.ndarray, advice: str, problems: Problems) -> None:
-    if len(rows := np.flatnonzero(bad)):
-        problems.add(rows, field.cite, advice + placeholder_hint(field.values[rows[0]]))
 
 
 def _check_units(value: Field, errors: list[Field], problems: Problems) -> None:
@@ -108,7 +104,7 @@ def _correlation(
         both, valid = noisy[:, i] & noisy[:, j], np.abs(field.values) < 1
         absent = both & np.isnan(field.values)
         advice = "A correlation lies between -1 and 1, ends excluded, for a positive definite covariance"
-        _report(field, both & ~valid & ~absent, advice, gatherer.problems)
+        report(field, both & ~valid & ~absent, advice, gatherer.problems)
         if absent.any():
             notes.append(
                 f"With no {field.name}, the errors of {a} and {b} are taken as independent for "

@@ -42,14 +42,13 @@ def check_sample(catalog: "Catalog", names: dict[str, str]) -> list[str]:
         findings.append(("radius", f"{found}. It may be exchanged with another, such as the source redshift"))
     if sample.boost is not None and np.nanmedian(sample.boost) < 0.9:
         findings.append(("boost", f"column {names['boost']} is mostly below 1. Give B, not 1/B or B - 1"))
-    notes = _settle(catalog, findings, catalog.config.accept)
+    notes = _refuse_or_note(catalog, findings, catalog.config.accept)
     if catalog.z_source is not None:
         notes += _foreground_note(catalog, ~(catalog.z_source > catalog.z_lens[:, None]).any(axis=1))
     if (test := cross_shear_test(catalog)) and not test[2]:
         notes.append(
-            f"The cross shear has chi-square {test[0]:.2f} per bin over {test[1]:,} bins, "
-            "where noise gives 1: "
-            f"the errors may be too {'small, or the shapes have systematics' if test[0] > 1 else 'large'}."
+            f"The cross shear has chi-square {test[0]:.2f} per bin over {test[1]:,} bins, where noise gives "
+            f"1: the errors may be too {'small, or the shapes have systematics' if test[0] > 1 else 'large'}."
         )
     return notes
 
@@ -66,9 +65,8 @@ def check_with_cosmology(catalog: "Catalog", cosmology: Cosmology, accept: Colle
         notes += _foreground_note(catalog, blind)
         if catalog.signal_unit and (lost := (catalog.used & ~behind).any(axis=1)).any():
             raise InputError(
-                f"{catalog.origin}: {listing(catalog.ids[lost], 5)} has a DeltaSigma in a bin "
-                "with no sources "
-                "behind the lens. Check the source redshifts"
+                f"{catalog.origin}: {listing(catalog.ids[lost], 5)} has a DeltaSigma in a bin with no "
+                "sources behind the lens. Check the source redshifts"
             )
     if catalog.beta is not None:
         over = (catalog.beta > cosmology.beta(catalog.z_lens, MAX_REDSHIFT)[:, None] + 0.02).any(axis=1)
@@ -87,7 +85,7 @@ def check_with_cosmology(catalog: "Catalog", cosmology: Cosmology, accept: Colle
         if _too_strong(amplitude, pull):
             found = "the signal is too strong for its radii: typical clusters would be well above 1e16 Msun"
             findings.append(("amplitude", f"{found}. Check the units of the radius and of the signal"))
-    return _settle(catalog, findings, accept) + notes
+    return _refuse_or_note(catalog, findings, accept) + notes
 
 
 def _too_strong(amplitude: np.ndarray, pull: np.ndarray) -> bool:
@@ -131,7 +129,10 @@ def _sample(catalog: "Catalog") -> "Catalog":
     return catalog if step == 1 else catalog.select(slice(None, None, step))
 
 
-def _settle(catalog: "Catalog", findings: list[tuple[str, str]], accept: Collection[str]) -> list[str]:
+def _refuse_or_note(
+    catalog: "Catalog", findings: list[tuple[str, str]], accept: Collection[str]
+) -> list[str]:
+    """Raise the findings that are not accepted, and return the others as notes."""
     refused = [
         f'{catalog.origin}: {found}. If the data are right as they are, set accept = ["{name}"] in [catalog]'
         for name, found in findings
@@ -152,66 +153,51 @@ def _signal(sample: "Catalog", names: dict[str, str]) -> Findings:
         inflation = np.sqrt(max(1.0, np.nansum(correlation) / pull.size))
     detection, typical = significance(pull) / inflation, np.median(np.abs(signal))
     if not sample.signal_unit and (typical > 1e6 or (typical > 1 and detection > 3.5)):
-        yield (
-            "amplitude",
-            (
-                f"{column} is typically {typical:.3g}, and a reduced shear is below 1. "
-                "If it is a DeltaSigma, set "
-                f'delta_sigma = "{names["signal"]}" and delta_sigma_err in [catalog.columns], '
-                "and its unit in "
-                "[catalog.units]; if it is in per cent, divide by 100"
-            ),
+        found = (
+            f"{column} is typically {typical:.3g}, and a reduced shear is below 1. "
+            f'If it is a DeltaSigma, set delta_sigma = "{names["signal"]}" and delta_sigma_err in '
+            "[catalog.columns], and its unit in [catalog.units]; if it is in per cent, divide by 100"
         )
+        yield "amplitude", found
     elif sample.signal_unit and not 0.2 < max(typical, np.median(error)) < 1e6:
-        yield (
-            "amplitude",
-            (
-                f"{column} comes to typically {typical:.3g} Msun/pc^2, "
-                "and clusters give 1 to 1,000. Check its "
-                "unit (Msun/pc^2 or Msun/Mpc^2), and that it is not a shear"
-            ),
+        found = (
+            f"{column} comes to typically {typical:.3g} Msun/pc^2, and clusters give 1 to 1,000. "
+            "Check its unit (Msun/pc^2 or Msun/Mpc^2), and that it is not a shear"
         )
+        yield "amplitude", found
     if detection < -_SIGNIFICANT and np.clip(pull, -3, 3).mean() < -0.02:
-        yield (
-            "sign",
-            (
-                f"{column} is negative on average, by {-detection:.0f} sigma, and a mass gives a positive "
-                "tangential shear. The sign convention is probably reversed: multiply it by -1"
-            ),
+        found = (
+            f"{column} is negative on average, by {-detection:.0f} sigma, and a mass gives a positive "
+            "tangential shear. The sign convention is probably reversed: multiply it by -1"
         )
+        yield "sign", found
         return
     spread = np.median(np.abs(pull))  # noise alone gives 0.67
     weak = np.abs(signal) < 0.3 if not sample.signal_unit else True  # inside the critical curve any sign goes
     if pull.size >= 3 and np.array_equal(np.abs(signal), error):
         yield "errors", f"{column} and {error_column} are the same. Check the column mapping"
     elif spread < (0.2 if pull.size >= 30 and inflation < 1.5 else 0.01 if pull.size >= 3 else 0):
-        yield (
-            "errors",
-            (
-                f"{column} is typically {spread:.2g} times {error_column}, "
-                "far less than noise alone would make it. "
-                "The errors may be weights, per galaxy or in another unit, or the two columns exchanged"
-            ),
+        found = (
+            f"{column} is typically {spread:.2g} times {error_column}, "
+            "far less than noise alone would make it. "
+            "The errors may be weights, per galaxy or in another unit, or the two columns exchanged"
         )
+        yield "errors", found
     elif np.count_nonzero((pull < -6) & weak) >= max(2, 0.01 * pull.size):
-        yield (
-            "errors",
-            (
-                f"{column} is negative by more than 6 times {error_column} in many bins. The errors may be "
-                "variances (give their square root) or in another unit, or some clusters have the wrong sign"
-            ),
+        found = (
+            f"{column} is negative by more than 6 times {error_column} in many bins. The errors may be "
+            "variances (give their square root) or in another unit, or some clusters have the wrong sign"
         )
+        yield "errors", found
     elif (zeros := np.count_nonzero(signal == 0)) and zeros < signal.size:
         # Rounding makes zeros too: as many as fall within half a step of 0, and no value is below one step.
         expected = np.minimum(1, 0.4 * np.abs(signal[signal != 0]).min() / error).sum()
         if zeros > 3 + 3 * expected:
-            yield (
-                "zeros",
-                (
-                    f"{column} is exactly 0 in {zeros:,} of {signal.size:,} bins that have an error. If that "
-                    "stands for an empty bin, leave the cell empty or write NaN"
-                ),
+            found = (
+                f"{column} is exactly 0 in {zeros:,} of {signal.size:,} bins that have an error. If that "
+                "stands for an empty bin, leave the cell empty or write NaN"
             )
+            yield "zeros", found
     if sample.cross is not None and (cross := _cross_pull(sample)).size:
         rotated = abs(significance(cross)) / inflation
         if pull.size >= 3 and np.array_equal(sample.cross[used], signal):
@@ -220,22 +206,17 @@ def _signal(sample: "Catalog", names: dict[str, str]) -> Findings:
                 f"{column} and column {names['cross']} are the same. Check the column mapping",
             )
         elif rotated > _SIGNIFICANT + abs(detection) and abs(np.clip(cross, -3, 3).mean()) > 0.05:
-            yield (
-                "cross_shear",
-                (
-                    f"column {names['cross']} has a signal of {rotated:.0f} sigma and {column} only "
-                    f"{abs(detection):.0f}. The tangential and cross shear are probably exchanged"
-                ),
+            found = (
+                f"column {names['cross']} has a signal of {rotated:.0f} sigma and {column} only "
+                f"{abs(detection):.0f}. The tangential and cross shear are probably exchanged"
             )
+            yield "cross_shear", found
         elif cross.size >= 3 and np.median(np.abs(cross)) > 10:
-            yield (
-                "errors",
-                (
-                    f"column {names['cross']} is typically {np.median(np.abs(cross)):.0f} times "
-                    "its error. The "
-                    "errors may be variances (give their square root) or in another unit"
-                ),
+            found = (
+                f"column {names['cross']} is typically {np.median(np.abs(cross)):.0f} times its error. "
+                "The errors may be variances (give their square root) or in another unit"
             )
+            yield "errors", found
 
 
 def _radii(catalog: "Catalog", radius: np.ndarray, what: str) -> Findings:
@@ -245,23 +226,17 @@ def _radii(catalog: "Catalog", radius: np.ndarray, what: str) -> Findings:
     stray = (inner > 30) | ((outer < 0.01) & (counts > 1))
     if low > 5 or high > 150 or high < 0.07:
         slip = "kpc for Mpc, or arcsec for arcmin" if high > 1 else "Mpc for kpc, or degrees for arcmin"
-        yield (
-            "radius",
-            (
-                f"{what} puts a typical cluster's bins at {low:.3g} to {high:.3g} Mpc, "
-                "and clusters are measured at "
-                f"about 0.1 to 10. The unit is probably wrong ({slip})"
-            ),
+        found = (
+            f"{what} puts a typical cluster's bins at {low:.3g} to {high:.3g} Mpc, and clusters are "
+            f"measured at about 0.1 to 10. The unit is probably wrong ({slip})"
         )
+        yield "radius", found
     elif stray.any() and parse_unit(catalog.radius_unit).kind == "length":
-        yield (
-            "radius",
-            (
-                f"{what} puts {listing(catalog.ids[stray], 5)} wholly within 0.01 Mpc or beyond "
-                "30 Mpc. Those "
-                "radii are probably in another unit than the rest"
-            ),
+        found = (
+            f"{what} puts {listing(catalog.ids[stray], 5)} wholly within 0.01 Mpc or beyond 30 Mpc. "
+            "Those radii are probably in another unit than the rest"
         )
+        yield "radius", found
 
 
 def _sources(catalog: "Catalog", names: dict[str, str]) -> Findings:
@@ -276,14 +251,11 @@ def _sources(catalog: "Catalog", names: dict[str, str]) -> Findings:
 
 def _mostly_foreground(blind: Any) -> Findings:
     if blind.mean() > 0.75:
-        yield (
-            "sources",
-            (
-                f"{blind.mean():.0%} of the clusters have no sources behind them. "
-                "The lens and source redshifts "
-                "are probably exchanged, or the same column"
-            ),
+        found = (
+            f"{blind.mean():.0%} of the clusters have no sources behind them. The lens and source "
+            "redshifts are probably exchanged, or the same column"
         )
+        yield "sources", found
 
 
 def _foreground_note(catalog: "Catalog", blind: Any) -> list[str]:

@@ -16,7 +16,7 @@ Findings = Iterator[tuple[str, str]]  # the name of a check, and what it found
 
 
 def repeated_profiles(catalog: "Catalog") -> Findings:
-    """The same measurements under two ids count twice, and shrink every error bar."""
+    """Find the same measurements under two ids, which would count twice and shrink every error bar."""
     if catalog.signal.shape[1] < 3:
         return
     head = catalog.signal[:, :3]
@@ -28,17 +28,15 @@ def repeated_profiles(catalog: "Catalog") -> Findings:
     _, group, size = np.unique(content, axis=0, return_inverse=True, return_counts=True)
     if (size > 1).any():
         twins = catalog.ids[rows[group.ravel() == np.argmax(size > 1)]]
-        yield (
-            "repeats",
-            (
-                f"{int((size - 1).sum()):,} cluster(s) repeat another's measurements under a new id, such as "
-                f"{listing(twins, 3)}. Keep one copy of each"
-            ),
+        found = (
+            f"{int((size - 1).sum()):,} cluster(s) repeat another's measurements under a new id, such as "
+            f"{listing(twins, 3)}. Keep one copy of each"
         )
+        yield "repeats", found
 
 
 def stray_ids(catalog: "Catalog") -> Findings:
-    """A cluster whose id is typed in two ways would be fitted as two, and a row of totals as one more."""
+    """Find an id that is typed in two ways, and a row of totals. Each would be fitted as another cluster."""
     short = np.isnan(catalog.radius[:, -1])
     rows = np.flatnonzero(short | (len(catalog) < 10_000))
     if not len(rows):

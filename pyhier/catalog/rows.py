@@ -32,7 +32,7 @@ class Rows:
 
 
 def gather_rows(table: RawTable, config: CatalogConfig, clusters: RawTable | None) -> Rows:
-    """Give every number in a table its meaning."""
+    """Match the columns of the profile and cluster tables to their roles, and read them with their units."""
     if len(table) > limits.MAX_CELLS:
         raise InputError(f"{table.origin} has {len(table):,} rows, and the limit is {limits.MAX_CELLS:,}")
     side = config.clusters or TableConfig()
@@ -59,7 +59,7 @@ def gather_rows(table: RawTable, config: CatalogConfig, clusters: RawTable | Non
     )
     joined = {role: match for role, match in joined.items() if role not in constants or role == "cluster_id"}
     roles = {*matched, *(set(joined) - {"cluster_id"}), *settled}
-    if config.covariance and config.covariance.path:
+    if config.covariance_path:
         roles.add("covariance")
     columns.require_roles(table, roles, config.reduced)
     observables.require_columns([table, *([] if clusters is None else [clusters])], roles, further)
@@ -139,12 +139,12 @@ def _without_blank_clusters(
 
 
 def _bins(table: RawTable, column: str, rows: np.ndarray | None) -> Labels:
+    """The labels of the column of bin names, in the given rows or else in all."""
     if rows is None:
         return table.labels(column)
     text = arrow.take(table.text(column), rows)
-    return replace(table, names=[column], columns=[text], locate=lambda row: table.where(rows[row])).labels(
-        column
-    )
+    chosen = replace(table, names=[column], columns=[text], locate=lambda row: table.where(rows[row]))
+    return chosen.labels(column)
 
 
 def _constants(config: CatalogConfig, keys: dict[str, str]) -> Part:
@@ -237,8 +237,7 @@ def _with_units(fields: dict[str, Field], origin: str, notes: list[str]) -> dict
     if signal.unit and radius.unit.comoving and signal.unit.comoving is None:
         raise InputError(
             f"{origin}: the radius is comoving, but the unit of {signal.name} does not say. "
-            "Add 'comoving' or "
-            "'proper' to delta_sigma in [catalog.units]"
+            "Add 'comoving' or 'proper' to delta_sigma in [catalog.units]"
         )
     if "radius" not in fields:
         low, high = fields["radius_min"], fields["radius_max"]
@@ -296,7 +295,7 @@ def _within_row(where: Locator, bins: int, cell: int) -> str:
 def _inline_distributions(
     nz: Field, grid: Field | None, config: NzConfig, shape: tuple[int, ...]
 ) -> Distributions:
-    """N(z) as an array in each row of the table, or in each bin of each row."""
+    """The N(z) of an array column, which has one for each row of the table or for each bin of each row."""
     if grid is None and config.z is None:
         raise InputError(f"column {nz.name} needs its redshifts: add a column nz_z, or set z in [catalog.nz]")
     weight = nz.values

@@ -82,6 +82,11 @@ class RawTable:
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The metadata under lower-case keys, since FITS capitalises them."""
+        return {str(key).lower(): value for key, value in self.meta.items()}
+
     def where(self, row: int) -> str:
         return self.locate(row) if self.locate else f"{self.origin}, row {row + 1}"
 
