@@ -88,6 +88,8 @@ def nfw_surface_density(
 ) -> tuple[Tensor, Tensor]:
     """Surface density and excess surface density of NFW haloes. The arguments broadcast.
 
+    This is `pyhier.lensing.projection.surface_density` for a centred NFW halo.
+
     Parameters
     ----------
     radius
@@ -101,11 +103,9 @@ def nfw_surface_density(
     -------
     Sigma and DeltaSigma, in Msun/Mpc^2.
     """
-    density = torch.as_tensor(density, dtype=radius.dtype, device=radius.device)
-    _, inverse_scale, amplitude = scales(mass.log(), concentration.log(), density.log())
-    x = radius * inverse_scale
-    f, g = profile(x, x.log(), expansion(x.dtype, x.device))
-    return amplitude * density * f, amplitude * density * g
+    from pyhier.lensing import projection  # which imports this module
+
+    return projection.surface_density(radius, mass, concentration, density)
 
 
 def nfw_shear(
