@@ -4,7 +4,7 @@ from pyhier.catalog.catalog import ARRAY_DIMS, Catalog
 from pyhier.catalog.config import CatalogConfig
 from pyhier.catalog.describe import describe
 from pyhier.catalog.profiles import Profiles
-from pyhier.catalog.read import read_catalog, read_table
+from pyhier.catalog.readers.read import read_catalog, read_table
 from pyhier.catalog.write import check_writable, write_table
 
 __all__ = [

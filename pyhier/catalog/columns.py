@@ -10,8 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from pyhier.catalog.config import TableConfig
-from pyhier.catalog.table import Locator, Problems, RawTable, listing, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.table import Locator, Problems, RawTable, Wanted, listing, split_name
 from pyhier.catalog.units import SUFFIXES, Unit, combine, is_radial, parse_unit
 from pyhier.errors import InputError
 

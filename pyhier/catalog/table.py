@@ -57,6 +57,14 @@ class Problems:
             raise InputError("\n".join(dict.fromkeys(self.lines)))
 
 
+class Wanted(NamedTuple):
+    """Column names, as they are matched, that mark the header, and those of them that hold ids."""
+
+    names: frozenset[str]
+    text: frozenset[str]
+    optional: frozenset[str] = frozenset()  # also wanted, but some files of a folder may lack them
+
+
 class Labels(NamedTuple):
     """The distinct ids of a column, in the order of `arrow.rank`, and each row's place among them."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyhier.atomic import write_bytes
 from pyhier.catalog import ARRAY_DIMS, Catalog, write_table
-from pyhier.catalog.read import read_own_ecsv
+from pyhier.catalog.readers.read import read_own_ecsv
 from pyhier.config import load_config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import (

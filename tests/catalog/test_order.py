@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pyhier.catalog import arrow, read_catalog, text
+from pyhier.catalog import arrow, read_catalog
+from pyhier.catalog.readers import text
 
 IDS = {
     "serial numbers": [f"c{i}" for i in range(3000)],

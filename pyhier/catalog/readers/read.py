@@ -10,16 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pyhier.catalog import arrow, clmm, columns, dsigma
-from pyhier.catalog.assemble import assemble
+from pyhier.catalog import arrow, columns
 from pyhier.catalog.catalog import Catalog
 from pyhier.catalog.config import CatalogConfig, TableConfig, as_config
-from pyhier.catalog.files import load_bytes, open_table
-from pyhier.catalog.folder import find_files, stack_tables
-from pyhier.catalog.objects import from_object
-from pyhier.catalog.rows import gather_rows
-from pyhier.catalog.table import Problems, RawTable, split_name
-from pyhier.catalog.text import Wanted, read_text
+from pyhier.catalog.readers import clmm, dsigma
+from pyhier.catalog.readers.assemble import assemble
+from pyhier.catalog.readers.files import load_bytes, open_table
+from pyhier.catalog.readers.folder import find_files, stack_tables
+from pyhier.catalog.readers.objects import from_object
+from pyhier.catalog.readers.rows import gather_rows
+from pyhier.catalog.readers.text import read_text
+from pyhier.catalog.table import Problems, RawTable, Wanted, split_name
 from pyhier.catalog.units import parse_radius
 from pyhier.errors import InputError
 

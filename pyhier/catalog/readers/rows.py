@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from pyhier.catalog import arrow, columns, limits, observables
+from pyhier.catalog import arrow, columns, limits
 from pyhier.catalog.columns import DELTA_SIGMA, LENSING, RADII, SHEAR, Field
 from pyhier.catalog.config import CatalogConfig, NzConfig, TableConfig
-from pyhier.catalog.per_cluster import Part
-from pyhier.catalog.sources import Distributions, normalise, read_distributions
+from pyhier.catalog.readers import observables
+from pyhier.catalog.readers.distributions import Distributions, normalise, read_distributions
+from pyhier.catalog.readers.per_cluster import Part
 from pyhier.catalog.table import Labels, Locator, Problems, RawTable, listing
 from pyhier.catalog.units import combine
 from pyhier.errors import InputError

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from pyhier.catalog import arrow, limits
 from pyhier.catalog.config import CLUSTER_ID
-from pyhier.catalog.table import Problems, RawTable, listing, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.table import Problems, RawTable, Wanted, listing, split_name
 from pyhier.catalog.units import is_radial
 from pyhier.errors import InputError
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pyhier.catalog import arrow, limits
-from pyhier.catalog.per_cluster import Gatherer
+from pyhier.catalog.readers.per_cluster import Gatherer
 from pyhier.catalog.table import NO_VALUE, listing
 from pyhier.errors import InputError
 

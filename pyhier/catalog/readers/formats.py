@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from pyhier.catalog import limits
-from pyhier.catalog.objects import from_mapping, from_object
-from pyhier.catalog.table import RawTable, listing, split_name
-from pyhier.catalog.text import Wanted, read_text
+from pyhier.catalog.readers.objects import from_mapping, from_object
+from pyhier.catalog.readers.text import read_text
+from pyhier.catalog.table import RawTable, Wanted, listing, split_name
 from pyhier.errors import InputError
 
 Choice = str | int | None

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pyhier.catalog import arrow, checks, limits, observables, surveys
+from pyhier.catalog import arrow, checks, limits
 from pyhier.catalog.catalog import Catalog
-from pyhier.catalog.per_cluster import Gatherer, Part
+from pyhier.catalog.readers import observables, surveys
+from pyhier.catalog.readers.per_cluster import Gatherer, Part
 from pyhier.catalog.table import Problems, listing
 from pyhier.errors import InputError
 

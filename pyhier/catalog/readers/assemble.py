@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pyhier.catalog import checks, covariance, limits, plausibility, properties
+from pyhier.catalog import checks, covariance, limits, plausibility
 from pyhier.catalog.catalog import Catalog
 from pyhier.catalog.columns import PADDING, Field
 from pyhier.catalog.config import CatalogConfig
-from pyhier.catalog.grid import arrange, by_radius, gather
-from pyhier.catalog.rows import Rows
+from pyhier.catalog.readers import properties
+from pyhier.catalog.readers.grid import arrange, by_radius, gather
+from pyhier.catalog.readers.matrices import read_matrices
+from pyhier.catalog.readers.rows import Rows
 from pyhier.catalog.table import Problems, listing
 from pyhier.errors import InputError
 
@@ -155,7 +157,7 @@ def _matrices(rows: Rows, config: CatalogConfig, grid: np.ndarray, counts: np.nd
     fields, ids, bins = rows.fields, rows.labels.ids, grid.shape[1]
     signal, column = fields["signal"], fields.pop("covariance", None)
     if config.covariance_path:
-        matrices = covariance.read_matrices(config, ids, counts)
+        matrices = read_matrices(config, ids, counts)
     else:
         assert column is not None
         if column.values.shape[1] != bins:

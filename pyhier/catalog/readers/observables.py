@@ -7,7 +7,7 @@ import numpy as np
 
 from pyhier.catalog.checks import report
 from pyhier.catalog.columns import Field
-from pyhier.catalog.per_cluster import Gatherer
+from pyhier.catalog.readers.per_cluster import Gatherer
 from pyhier.catalog.table import Problems, RawTable, listing
 from pyhier.errors import InputError
 

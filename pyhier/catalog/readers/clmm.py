@@ -10,10 +10,9 @@ import numpy as np
 from pyhier.catalog.checks import MAX_SOURCE_REDSHIFT
 from pyhier.catalog.columns import DELTA_SIGMA, RADII, SHEAR
 from pyhier.catalog.config import CatalogConfig
-from pyhier.catalog.folder import stack_tables
-from pyhier.catalog.objects import from_object
-from pyhier.catalog.table import RawTable
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.readers.folder import stack_tables
+from pyhier.catalog.readers.objects import from_object
+from pyhier.catalog.table import RawTable, Wanted
 from pyhier.catalog.units import ARCMIN, parse_unit
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
