@@ -35,6 +35,15 @@ def test_ticks_are_few_and_say_where_they_are(limits):
         assert float(label.replace("−", "-")) == pytest.approx(value, rel=1e-9)
 
 
+def test_a_narrow_fit_keeps_its_contours_beside_a_wide_one(posterior):
+    names, draws = ["mu_lnM", "mu_lnc"], np.random.default_rng(0).standard_normal((2, 1, 10_000))
+    narrow, wide = (replace(posterior, draws=dict(zip(names, sd * draws, strict=True))) for sd in (1, 20))
+    axes = figures.corner(narrow, wide, parameters=names).axes[2]
+    contours = next(each for each in axes.collections if not each.filled)
+    for share, outline in zip((0.95, 0.68), contours.get_paths(), strict=True):
+        assert outline.contains_points(draws[:, 0].T).mean() == pytest.approx(share, abs=0.025)
+
+
 def test_overlaid_corner_names_each_fit(posterior, untrusted_chains):
     figure = figures.corner(posterior, untrusted_chains, labels=["_first", "$\\bad{$"])
     figure.draw_without_rendering()
