@@ -50,7 +50,7 @@ class _Summary(_Version):
 
 
 def _netcdf(posterior: Posterior) -> memoryview:
-    """Written with h5netcdf alone: xarray would add its import, and pandas's, to every fit."""
+    """The bytes of ``posterior.nc``. xarray is not used: it would add its import, and pandas's, to a fit."""
     import h5netcdf
     import h5py
 
@@ -74,6 +74,8 @@ def _netcdf(posterior: Posterior) -> memoryview:
                     group.create_variable(name, dims, h5py.string_dtype())[...] = array.astype(object)
                 elif array.dtype == bool:  # netCDF has none; xarray reads this attribute
                     group.create_variable(name, dims, data=array.astype(np.int8)).attrs["dtype"] = "bool"
+                elif "bin" in dims and np.isnan(array).mean() > 0.5:  # one long profile pads all the others
+                    group.create_variable(name, dims, data=array, compression="gzip", compression_opts=1)
                 else:
                     group.create_variable(name, dims, data=array)
     return buffer.getbuffer()

@@ -4,6 +4,7 @@ import gzip
 import tomllib
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import msgspec
@@ -14,6 +15,7 @@ import xarray
 
 from pyhier.catalog import ARRAY_DIMS, Catalog, CatalogConfig, describe, limits, read_catalog
 from pyhier.errors import InputError
+from pyhier.run import store
 
 
 @pytest.fixture
@@ -179,6 +181,15 @@ def test_too_many_bins_or_cells_are_refused(make_columns, refusal, monkeypatch):
     assert "need 299,001,000 cells" in refusal(ragged)
     monkeypatch.setattr(limits, "MAX_CLUSTERS", 5)
     assert "6 clusters, and the limit is 5" in refusal(make_columns())
+
+
+def test_one_long_profile_does_not_swell_the_stored_catalogue(make_columns, tmp_path):
+    short, long = make_columns(500, 8), make_columns(1, 1000, seed=1) | {"cluster_id": np.full(1000, "long")}
+    catalog = read_catalog({name: np.r_[short[name], long[name]] for name in short})
+    posterior = SimpleNamespace(draws={}, sample_stats={}, catalog=catalog, mass_definition="200c")
+    size = (tmp_path / "posterior.nc").write_bytes(store._netcdf(posterior))
+    assert size < catalog.signal.nbytes / 4
+    assert store.stored_catalog(tmp_path / "posterior.nc").fingerprint() == catalog.fingerprint()
 
 
 def test_huge_and_expanding_files_are_refused_before_their_memory_is_taken(tmp_path, refusal):
