@@ -142,6 +142,21 @@ def row_of_axes(
     return row
 
 
+def grid_of_axes(
+    figure: Figure, count: int, columns: int, box: Sequence[float], **options: Any
+) -> list[Axes]:
+    """Small panels, row by row, in a box of (left, bottom, right, top) inches. ``options`` set the gaps."""
+    left, bottom, right, top = np.divide(box, np.tile(figure.get_size_inches(), 2))
+    rows = math.ceil(count / columns)
+    grid = figure.add_gridspec(rows, columns, left=left, bottom=bottom, right=right, top=top, **options)
+    panels = [figure.add_subplot(grid[i]) for i in range(count)]
+    for i, axes in enumerate(panels):
+        thin_frame(axes, SMALL - 0.5)
+        few_ticks(axes.yaxis)
+        axes.tick_params(labelbottom=i + columns >= count, length=2.5, pad=2)
+    return panels
+
+
 def few_ticks(axis: Axis) -> None:
     """Two to four round numbers, written in full."""
     axis.set_major_locator(MaxNLocator(3))
