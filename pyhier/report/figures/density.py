@@ -4,30 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 from contourpy import contour_generator
+from scipy.ndimage import gaussian_filter
 
 Limits = tuple[float, float]
 
 
-def _cells(values: np.ndarray, limits: Limits, count: int) -> np.ndarray:
-    """Cell 0 and cell ``count + 1`` take what lies outside."""
-    position = (values - limits[0]) / (limits[1] - limits[0]) * count
-    return np.floor(position).clip(-1, count).astype(int) + 1
-
-
-def _kernel(values: np.ndarray, limits: Limits, count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """The cells' centres, and the matrix that smooths by ``share`` of the values' spread."""
-    step = (limits[1] - limits[0]) / count
-    centres = limits[0] + step * (np.arange(count) + 0.5)
-    spread = np.ptp(np.quantile(values[:: len(values) // 2000 + 1], [0.16, 0.84])) / 2
-    kernel = np.exp(-(((centres[:, None] - centres) / max(share * spread, 0.6 * step)) ** 2) / 2)
-    return centres, kernel / kernel.sum(1, keepdims=True)
+def _smoothing(values: np.ndarray, edges: np.ndarray, share: float) -> float:
+    """The sd of a smoothing kernel, in cells, that is ``share`` of the values' spread."""
+    spread = np.ptp(np.quantile(values, [0.16, 0.84])) / 2
+    return max(share * spread / (edges[1] - edges[0]), 0.6)
 
 
 def curve(values: np.ndarray, limits: Limits, count: int = 96) -> tuple[np.ndarray, np.ndarray]:
     """Points, and the density of ``values`` at them."""
-    centres, kernel = _kernel(values, limits, count, 1.25 * len(values) ** -0.2)
-    counts = np.bincount(_cells(values, limits, count), minlength=count + 2)[1:-1]
-    return centres, kernel @ counts * count / (len(values) * (limits[1] - limits[0]))
+    counts, edges = np.histogram(values, count, limits)
+    heights = counts / (len(values) * np.diff(edges))
+    smooth = gaussian_filter(heights, _smoothing(values, edges, 1.25 * len(values) ** -0.2))
+    return (edges[1:] + edges[:-1]) / 2, smooth
 
 
 def outlines(
@@ -37,16 +30,11 @@ def outlines(
 
     The levels are set by counting points, so that smoothing does not widen the regions.
     """
-    (xs, across), (ys, up) = (
-        _kernel(values, limits, count, 1.5 * len(x) ** (-1 / 6))
-        for values, limits in ((x, x_limits), (y, y_limits))
-    )
-    cells = _cells(y, y_limits, count) * (count + 2) + _cells(x, x_limits, count)
-    counts = np.bincount(cells, minlength=(count + 2) ** 2).reshape(count + 2, -1)
-    # A rim of zeros closes every curve.
-    smooth = np.pad(up @ counts[1:-1, 1:-1] @ across.T, 1)
-    tracer = contour_generator(
-        np.r_[x_limits[0], xs, x_limits[1]], np.r_[y_limits[0], ys, y_limits[1]], smooth, line_type="Separate"
-    )
-    levels = np.quantile(smooth.ravel()[cells], 1 - np.array(shares))
+    counts, across, up = np.histogram2d(x, y, count, (x_limits, y_limits))
+    width = 1.5 * len(x) ** (-1 / 6)
+    smooth = gaussian_filter(counts, (_smoothing(x, across, width), _smoothing(y, up, width)))
+    smooth = np.pad(smooth, 1)  # a rim of zeros closes every curve
+    xs, ys = (np.r_[edges[0], (edges[1:] + edges[:-1]) / 2, edges[-1]] for edges in (across, up))
+    tracer = contour_generator(xs, ys, smooth.T, line_type="Separate")
+    levels = np.quantile(smooth[np.digitize(x, across), np.digitize(y, up)], 1 - np.array(shares))
     return [[np.asarray(line) for line in tracer.lines(max(level, 1e-9))] for level in levels]
