@@ -270,7 +270,7 @@ class Catalog:
         return checked.within(config.min_radius, config.max_radius, cosmology)
 
     def _check_intact(self) -> None:
-        """Reading validates a catalogue, but it may have been edited or selected from since."""
+        """Refuse a catalogue that editing or selection has made invalid since it was read."""
         if not len(self):
             raise InputError("the catalogue has no clusters")
         if not self.has_profile.any():

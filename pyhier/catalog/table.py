@@ -124,7 +124,7 @@ class RawTable:
             raise InputError(f"{self.origin}, column {name}: the values are not numbers") from None
 
     def apply_masks(self) -> "RawTable":
-        """astropy may store a masked column as whatever lies under the mask, beside a column NAME.mask."""
+        """Mask each column NAME that has a column NAME.mask, which is how astropy may store a masked one."""
         for name in [name for name in self.names if name.endswith(".mask") and name[:-5] in self.names]:
             mask, place = self.column(name), self.names.index(name[:-5])
             try:
@@ -214,7 +214,7 @@ class RawTable:
         return self._parse_numbers(name, arrow.contiguous(column.cast(pa.string())))
 
     def _parse_numbers(self, name: str, cells: pa.Array) -> np.ndarray:
-        """Numbers that the parser left as text: decimal commas, Fortran exponents, typeset minus signs."""
+        """Parse text as numbers, allowing decimal commas, Fortran exponents and typeset minus signs."""
         text = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
         absent = pc.is_in(text, arrow.from_numpy(np.array(NO_VALUE)).cast(pa.string()))
         present = np.flatnonzero(~arrow.to_numpy(pc.or_kleene(absent, text.is_null()), bool))

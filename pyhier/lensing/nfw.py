@@ -86,22 +86,10 @@ def reduce_shear(shear: Tensor, convergence: Tensor) -> Tensor:
 def nfw_surface_density(
     radius: Tensor, mass: Tensor, concentration: Tensor, density: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """Surface density and excess surface density of NFW haloes. The arguments broadcast.
+    """Sigma and DeltaSigma of centred NFW haloes, in Msun/Mpc^2. The arguments broadcast.
 
-    This is `pyhier.lensing.projection.surface_density` for a centred NFW halo.
-
-    Parameters
-    ----------
-    radius
-        Projected radius, in proper Mpc.
-    mass, concentration
-        Of the sphere whose mean density is 200 times ``density``; mass in Msun.
-    density
-        The reference density, in Msun/Mpc^3: the critical density at the lens for M200c.
-
-    Returns
-    -------
-    Sigma and DeltaSigma, in Msun/Mpc^2.
+    ``radius`` is projected, in proper Mpc. ``mass``, in Msun, and ``concentration`` are of the sphere
+    whose mean density is 200 times ``density``, in Msun/Mpc^3: the critical density at the lens for M200c.
     """
     from pyhier.lensing import projection  # which imports this module
 

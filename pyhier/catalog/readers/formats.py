@@ -35,7 +35,7 @@ def read_format(kind: str, data: Any, origin: str, choice: Choice, wanted: Wante
 
 
 def _choose(tables: Mapping[str, list[str]], origin: str, choice: Choice, wanted: Wanted) -> int:
-    """The place of the table that the config names, or else of the only one with the most known columns."""
+    """The index of the table that the config names, or else of the only one with the most known columns."""
     names = list(tables)
     if not names:
         raise InputError(f"{origin} holds no table")

@@ -103,7 +103,7 @@ def _is_data(line: str) -> bool:
 
 
 def _find_layout(data: Any, origin: str, wanted: Wanted) -> _Layout:
-    """The header is the line above the rows that has known names: the last, if several have."""
+    """Find the header and delimiter. The header is the last line above the rows with most known names."""
     best, best_rank = None, (False, False, 0, False)
     for number, match, line in islice(_head(data, origin), 5000):
         if best_rank[0] and _is_data(line):
@@ -259,7 +259,7 @@ def _line_of(data: Any, layout: _Layout, row: int) -> int:
 
 
 def _refuse_swallowed_rows(table: pa.Table, layout: _Layout, locate: Any) -> None:
-    """A quote that is never closed turns the rows after it into one cell, and the parser is content."""
+    """Refuse a quote that is never closed: pyarrow silently reads the rows after it as one cell."""
     row_inside = rf"[\r\n]([^\r\n]*[{layout.delimiter}]){{{min(len(layout.names) - 1, 4)}}}"
     for name, column in zip(layout.names, table.columns, strict=True):
         if arrow.is_text(column) or pa.types.is_binary(column.type):
