@@ -57,26 +57,19 @@ class Problems:
             raise InputError("\n".join(dict.fromkeys(self.lines)))
 
 
+class Wanted(NamedTuple):
+    """Column names, as they are matched, that mark the header, and those of them that hold ids."""
+
+    names: frozenset[str]
+    text: frozenset[str]
+    optional: frozenset[str] = frozenset()  # also wanted, but some files of a folder may lack them
+
+
 class Labels(NamedTuple):
-    """Distinct ids in a fixed order, and the rows that carry each, as runs of neighbours."""
+    """The distinct ids of a column, in the order of `arrow.rank`, and each row's place among them."""
 
     ids: np.ndarray
-    run_index: np.ndarray
-    run_length: np.ndarray
-
-    def per_row(self) -> np.ndarray:
-        single = self.run_length.max(initial=1) == 1
-        return self.run_index.copy() if single else np.repeat(self.run_index, self.run_length)
-
-    def only(self, kept: np.ndarray) -> "Labels":
-        """The labels of the rows that remain, given a flag for each id."""
-        runs = kept[self.run_index]
-        return Labels(self.ids[kept], (np.cumsum(kept) - 1)[self.run_index[runs]], self.run_length[runs])
-
-    def find(self, ids: np.ndarray) -> np.ndarray:
-        """The place of each of `ids` among these, or -1."""
-        place = pc.index_in(arrow.from_numpy(ids), arrow.from_numpy(self.ids))
-        return np.nan_to_num(arrow.to_numpy(place), nan=-1).astype(np.int64)
+    per_row: np.ndarray
 
 
 @dataclass
@@ -96,6 +89,11 @@ class RawTable:
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The metadata under lower-case keys, since FITS capitalises them."""
+        return {str(key).lower(): value for key, value in self.meta.items()}
 
     def where(self, row: int) -> str:
         return self.locate(row) if self.locate else f"{self.origin}, row {row + 1}"
@@ -126,7 +124,7 @@ class RawTable:
             raise InputError(f"{self.origin}, column {name}: the values are not numbers") from None
 
     def apply_masks(self) -> "RawTable":
-        """astropy may store a masked column as whatever lies under the mask, beside a column NAME.mask."""
+        """Mask each column NAME that has a column NAME.mask, which is how astropy may store a masked one."""
         for name in [name for name in self.names if name.endswith(".mask") and name[:-5] in self.names]:
             mask, place = self.column(name), self.names.index(name[:-5])
             try:
@@ -164,31 +162,22 @@ class RawTable:
         return text
 
     def labels(self, name: str) -> Labels:
-        """A column of ids. Work is done once per run of equal ids, and most of it once per id."""
-        text, run_length = arrow.runs(self.text(name))
-        written, run_index = arrow.rank(text)
-        text = self.trimmed(written)
+        """A column of ids, refused if one is empty, unprintable or too long."""
+        runs = pc.run_end_encode(arrow.contiguous(self.text(name)))  # a cluster's rows mostly lie together
+        bounds = np.r_[0, arrow.to_numpy(runs.run_ends, np.int64)]
+        text, per_run = arrow.rank(self.trimmed(runs.values))
         size = arrow.to_numpy(pc.utf8_length(text), np.int64)
         unprintable = arrow.to_numpy(pc.match_substring_regex(text, r"[\x00-\x1f]"), bool)
-        problems = Problems()
+        problems, longest = Problems(), limits.MAX_ID_LENGTH
         for bad, fault, advice in (
             (size == 0, "no id", "Give every row its cluster's id"),
             (unprintable, "the id has a control character", "Remove the tab, line break or escape code"),
-            (
-                size > limits.MAX_ID_LENGTH,
-                "the id is too long",
-                f"The limit is {limits.MAX_ID_LENGTH} letters",
-            ),
+            (size > longest, "the id is too long", f"The limit is {longest} letters"),
         ):
-            if bad.any():
-                starts = np.cumsum(run_length) - run_length
-                problems.add(starts[bad[run_index]], self._describer(name, fault), advice)
+            problems.add(bounds[:-1][bad[per_run]], self._describer(name, fault), advice)
         problems.refuse()
-        if not text.equals(written):
-            text, place = arrow.rank(text)
-            run_index = place[run_index]
         limits.check_size(self.origin, len(text), 1)
-        return Labels(arrow.to_text(text), run_index, run_length)
+        return Labels(arrow.to_text(text), np.repeat(per_run, np.diff(bounds)))
 
     def _describer(self, name: str, fault: str) -> Locator:
         return lambda row: f"{self.where(row)}, column {name}: {fault}"
@@ -225,7 +214,7 @@ class RawTable:
         return self._parse_numbers(name, arrow.contiguous(column.cast(pa.string())))
 
     def _parse_numbers(self, name: str, cells: pa.Array) -> np.ndarray:
-        """Numbers that the parser left as text: decimal commas, Fortran exponents, typeset minus signs."""
+        """Parse text as numbers, allowing decimal commas, Fortran exponents and typeset minus signs."""
         text = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
         absent = pc.is_in(text, arrow.from_numpy(np.array(NO_VALUE)).cast(pa.string()))
         present = np.flatnonzero(~arrow.to_numpy(pc.or_kleene(absent, text.is_null()), bool))

@@ -86,26 +86,14 @@ def reduce_shear(shear: Tensor, convergence: Tensor) -> Tensor:
 def nfw_surface_density(
     radius: Tensor, mass: Tensor, concentration: Tensor, density: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """Surface density and excess surface density of NFW haloes. The arguments broadcast.
+    """Sigma and DeltaSigma of centred NFW haloes, in Msun/Mpc^2. The arguments broadcast.
 
-    Parameters
-    ----------
-    radius
-        Projected radius, in proper Mpc.
-    mass, concentration
-        Of the sphere whose mean density is 200 times ``density``; mass in Msun.
-    density
-        The reference density, in Msun/Mpc^3: the critical density at the lens for M200c.
-
-    Returns
-    -------
-    Sigma and DeltaSigma, in Msun/Mpc^2.
+    ``radius`` is projected, in proper Mpc. ``mass``, in Msun, and ``concentration`` are of the sphere
+    whose mean density is 200 times ``density``, in Msun/Mpc^3: the critical density at the lens for M200c.
     """
-    density = torch.as_tensor(density, dtype=radius.dtype, device=radius.device)
-    _, inverse_scale, amplitude = scales(mass.log(), concentration.log(), density.log())
-    x = radius * inverse_scale
-    f, g = profile(x, x.log(), expansion(x.dtype, x.device))
-    return amplitude * density * f, amplitude * density * g
+    from pyhier.lensing import projection  # which imports this module
+
+    return projection.surface_density(radius, mass, concentration, density)
 
 
 def nfw_shear(

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from pyhier.catalog import arrow, limits
 from pyhier.catalog.config import CLUSTER_ID
-from pyhier.catalog.table import Problems, RawTable, listing, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.table import Problems, RawTable, Wanted, listing, split_name
 from pyhier.catalog.units import is_radial
 from pyhier.errors import InputError
 
@@ -136,8 +135,9 @@ def _blank(rows: int, text: bool) -> Any:
     return pa.nulls(rows, pa.large_string()) if text else np.full(rows, np.nan)
 
 
-def _frame(table: RawTable) -> list[str]:
-    return [str(value).lower() for key, value in table.meta.items() if str(key).lower() == "comoving"]
+def _frame(table: RawTable) -> str:
+    """What the table's metadata say of comoving coordinates."""
+    return str(table.keywords.get("comoving")).lower()
 
 
 def _described(units: dict[str, str]) -> str:

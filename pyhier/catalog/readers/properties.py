@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pyhier.catalog import checks, limits, observables, surveys
+from pyhier.catalog import arrow, checks, limits
 from pyhier.catalog.catalog import Catalog
-from pyhier.catalog.per_cluster import Gatherer, Part
+from pyhier.catalog.readers import observables, surveys
+from pyhier.catalog.readers.per_cluster import Gatherer, Part
 from pyhier.catalog.table import Problems, listing
 from pyhier.errors import InputError
 
@@ -53,7 +54,7 @@ def _all_ids(catalog: Catalog, parts: list[Part]) -> tuple[np.ndarray, np.ndarra
     """The ids of every table, and the place of the catalogue's among them."""
     # A cluster table lists every cluster of the profile table.
     labels = next(part.labels for part in parts[::-1] if part.labels is not None)
-    return labels.ids, labels.find(catalog.ids)
+    return labels.ids, arrow.find(catalog.ids, labels.ids)
 
 
 def _redshifts(
