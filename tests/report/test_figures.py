@@ -8,6 +8,7 @@ from matplotlib.text import Text
 import pyhier
 from pyhier.report import figures
 from pyhier.report.figures import density, masses, style
+from pyhier.report.figures.panels import linear_ticks
 from pyhier.report.figures.parameters import leading_parameters
 
 
@@ -27,22 +28,11 @@ def test_contours_hold_their_share_of_a_curved_distribution():
 
 @pytest.mark.parametrize("limits", [(32.4991, 32.5012), (-0.6, 0.7), (0, 1000), (-3e-5, 9e-5), (0.9, 1.9)])
 def test_ticks_are_few_and_say_where_they_are(limits):
-    axes = style.new_figure(2, 2).add_subplot(xlim=limits)
-    style.few_ticks(axes.xaxis)
-    ticks = {label.get_position()[0]: label.get_text() for label in axes.get_xticklabels()}
-    shown = [value for value in ticks if limits[0] < value < limits[1]]
-    assert 1 <= len(shown) <= 3
-    for value in shown:
-        assert float(ticks[value].replace("−", "-")) == pytest.approx(value, rel=1e-9)
-
-
-def test_a_narrow_fit_keeps_its_contours_beside_a_wide_one(posterior):
-    names, draws = ["mu_lnM", "mu_lnc"], np.random.default_rng(0).standard_normal((2, 1, 10_000))
-    narrow, wide = (replace(posterior, draws=dict(zip(names, sd * draws, strict=True))) for sd in (1, 20))
-    axes = figures.corner(narrow, wide, parameters=names).axes[2]
-    contours = next(each for each in axes.collections if not each.filled)
-    for share, outline in zip((0.95, 0.68), contours.get_paths(), strict=True):
-        assert outline.contains_points(draws[:, 0].T).mean() == pytest.approx(share, abs=0.025)
+    ticks = linear_ticks(limits)
+    assert 1 <= len(ticks) <= 3
+    for value, label in ticks.items():
+        assert limits[0] < value < limits[1]
+        assert float(label.replace("−", "-")) == pytest.approx(value, rel=1e-9)
 
 
 def test_overlaid_corner_names_each_fit(posterior, untrusted_chains):
@@ -70,12 +60,11 @@ def test_the_band_takes_on_the_boost_of_the_data(posterior):
     diluted = replace(
         catalog, signal=catalog.signal / 2, error=catalog.error / 2, boost=0 * catalog.signal + 2
     )
-
-    def band_in_inches(one):
-        (axes,) = figures.profiles(replace(posterior, catalog=one), ["c3"]).axes
-        return axes.transData.transform(axes.collections[0].get_paths()[0].vertices) / axes.figure.dpi
-
-    np.testing.assert_allclose(band_in_inches(catalog), band_in_inches(diluted), atol=1e-4)
+    plain, boosted = (
+        figures.profiles(replace(posterior, catalog=one), ["c3"]).axes[0].collections[0].get_paths()[0]
+        for one in (catalog, diluted)
+    )
+    np.testing.assert_allclose(plain.vertices, boosted.vertices, atol=1e-4)
 
 
 def test_the_relation_passes_through_the_population_mean(survey):

@@ -49,9 +49,6 @@ def whole_page(posterior, folder):
 
 
 def test_the_command_writes_one_closed_page_and_the_pdfs(run, tmp_path, odd_ids, monkeypatch):
-    import corner.core  # which imports pyplot, and must not use it
-
-    monkeypatch.setattr(corner.core, "pl", None)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)  # importing it would now fail
     monkeypatch.setitem(matplotlib.rcParams, "text.usetex", True)
     settings = style_settings()

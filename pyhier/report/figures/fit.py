@@ -15,6 +15,7 @@ from pyhier.analysis.predictive import PredictiveCheck
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.report.figures import style
+from pyhier.report.figures.panels import Panel, Sheet, linear_ticks
 
 MOST_PROFILES = 40
 WORST_PROFILES = 10  # of a larger catalogue, followed by as many at random
@@ -76,36 +77,36 @@ def profiles(
     ln_radius = np.log(catalog.radius_mpc(cosmology))
     x_limits = style.padded([np.nanmin(ln_radius) - 0.1, np.nanmax(ln_radius) + 0.1])
     inner, outer = np.exp(x_limits)
-    ticks = style.round_numbers(inner, outer, 4)
+    x_ticks = {math.log(tick): f"{tick:g}" for tick in style.round_numbers(inner, outer, 4)}
 
     columns = min(_COLUMNS, len(rows))
     lines = math.ceil(len(rows) / columns)
     across, up = (1.38, 1.08) if len(rows) > 2 else (3.0, 2.3)
     figure = style.new_figure(0.3 + across * columns, 0.6 + up * lines, posterior)
-    box = 0.6, 0.44, 0.22 + across * columns, 0.24 + up * lines
-    gaps = {"wspace": 0.38 / (across - 0.38), "hspace": 0.2 / (up - 0.2)}
-    for i, axes in enumerate(style.grid_of_axes(figure, len(rows), columns, box, **gaps)):
-        used = catalog.used[i]
+    sheet = Sheet(figure)
+    for i, used in enumerate(catalog.used):
         x, colour = ln_radius[i, used], style.RED if i < worst else style.BLUE
         y, error, model = (
             values[..., i, used] / 10.0**power for values in (catalog.signal, catalog.error, bands)
         )
         y_limits = style.padded(np.r_[0, y - error, y + error, model[1], model[2]])
-        axes.set(xlim=x_limits, ylim=y_limits)
-        axes.set_xticks(np.log(ticks), [f"{tick:g}" for tick in ticks])
-        axes.axhline(0, color=style.GREY, linewidth=0.4)
-        fine, model = _joined(x, model)
-        for low, high in model[3:], model[1:3]:
-            axes.fill_between(fine, low, high, color=colour, alpha=0.2, linewidth=0)
-        axes.plot(fine, model[0], color=colour, linewidth=0.9)
-        axes.errorbar(x, y, error, fmt="o", color=style.INK, markersize=1.4, elinewidth=0.6)
-        title = style.shortened(str(catalog.ids[i]), int(15 * across))
-        axes.set_title(title, y=1, pad=3, size=style.SMALL, **style.VERBATIM)
+        place = 0.6 + across * (i % columns), 0.44 + up * (lines - 1 - i // columns)
+        panel = Panel(sheet, *place, across - 0.38, up - 0.2, x_limits, y_limits)
+        panel.line(x_limits, 0, style.GREY, 0.4)
+        panel.measurements(x, y, error, style.INK)
+        x, model = _joined(x, model)
+        panel.band(x, model[3], model[4], colour, 0.2)
+        panel.band(x, model[1], model[2], colour, 0.2)
+        panel.line(x, model[0], colour)
+        panel.x_ticks(x_ticks, labelled=i + columns >= len(rows))
+        panel.y_ticks(linear_ticks(y_limits))
+        panel.title(style.shortened(str(catalog.ids[i]), int(15 * across)), **style.VERBATIM)
+    sheet.finish()
     label = r"Reduced shear $g_\mathrm{t}$" if catalog.config.reduced else r"Shear $\gamma_\mathrm{t}$"
     if catalog.signal_unit:
         label = rf"$\Delta\Sigma$ [{f'$10^{{{power}}}$ ' if power else ''}{style.plain(catalog.signal_unit)}]"
-    figure.supxlabel("Proper radius [Mpc]", y=0.06 / figure.get_figheight(), size=style.NORMAL)
-    figure.supylabel(label, x=0.04 / figure.get_figwidth(), size=style.NORMAL)
+    sheet.text(0.41 + across * columns / 2, 0.13, "Proper radius [Mpc]", size=style.NORMAL)
+    sheet.text(0.11, 0.34 + up * lines / 2, label, size=style.NORMAL, rotation=90)
     return figure
 
 
@@ -138,7 +139,7 @@ def _draw_shape(axes: Axes, check: PredictiveCheck) -> None:
 
 
 def _draw_outliers(axes: Axes, check: PredictiveCheck) -> None:
-    """Sorted p-values against those of noise: the k-th smallest of n has a beta distribution."""
+    """The k-th smallest of n uniform numbers has a beta distribution."""
     n = len(check.cluster_p_values)
     rank = np.unique(np.geomspace(1, n, 80).round().astype(int))
     x = -np.log10(rank / (n + 1))

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-import corner as corner_library
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
-from pyhier.report.figures import style
+from pyhier.report.figures import density, style
+from pyhier.report.figures.panels import Panel, Sheet, linear_ticks
 
 MOST_PARAMETERS = 10
 _MOST_DRAWS = 20_000
-_MARGIN = 0.85  # inches, for the labels at the left and the bottom
+_MARGIN, _GAP = 0.78, 0.04  # inches
 
 
 def _draws(posterior: Posterior, name: str) -> np.ndarray:
@@ -22,11 +22,7 @@ def _draws(posterior: Posterior, name: str) -> np.ndarray:
 
 
 def leading_parameters(posterior: Posterior) -> list[str]:
-    """The names of the parameters that a corner plot shows by default: all, if there are at most 10.
-
-    Otherwise the mean and scatter of mass and concentration, each observable's scaling relation, and
-    the parameters most correlated with those.
-    """
+    """All of a few. Of many, the masses, concentrations and scaling relations, and what most moves those."""
     names = list(posterior.parameters)
     if len(names) <= MOST_PARAMETERS:
         return names
@@ -44,55 +40,20 @@ def leading_parameters(posterior: Posterior) -> list[str]:
     return ranked[:MOST_PARAMETERS]
 
 
-def _limits(draws: np.ndarray) -> list[tuple[float, float]]:
-    """The range of each column, without its farthest tails."""
-    return [style.padded(ends, 0.08) for ends in np.quantile(draws, [0.002, 0.998], axis=0).T]
-
-
-def _draw(figure: Figure, draws: np.ndarray, colour: str, opacity: float) -> np.ndarray:
-    """Add one fit's (draws, parameters) to the figure, and return its square array of axes."""
-    corner_library.corner(
-        draws,
-        bins=30,
-        fig=figure,
-        range=_limits(draws),  # its own: on a wider fit's bins, smoothing would widen its contours
-        color=colour,
-        smooth=1.0,
-        levels=(0.68, 0.95),
-        plot_datapoints=False,
-        plot_density=False,
-        no_fill_contours=True,
-        fill_contours=True,
-        contourf_kwargs={"colors": [(colour, 0), (colour, opacity), (colour, 2 * opacity)]},
-        contour_kwargs={"linewidths": 0.6},
-        hist_kwargs={"density": True},
-        quiet=True,
-    )
-    panels = np.array(figure.axes).reshape(draws.shape[1], -1)
-    for axes, values in zip(panels.diagonal(), draws.T, strict=True):
-        axes.axvspan(*np.quantile(values, style.ONE_SIGMA), color=colour, alpha=opacity, linewidth=0)
-    return panels
-
-
-def _label(panels: np.ndarray, names: list[str], posterior: Posterior, titled: bool) -> None:
-    """Name the parameters and, if `titled`, put each one's mean and sd above its histogram."""
-    for i, name in enumerate(names):
-        label = style.parameter_label(name, posterior.components, stacked=True)
-        size = style.NORMAL + 1 if name.startswith(("mu_", "tau_", "rho_")) else style.SMALL + 1
-        panels[-1, i].set_xlabel(label, size=size)
-        if i:
-            panels[i, 0].set_ylabel(label, size=size)
-        if titled:
-            summary = posterior.parameters[name]
-            digits = style.decimals(summary.sd)
-            text = f"{summary.mean:z.{digits}f} ± {summary.sd:.{digits}f}".replace("-", "−")
-            panels[i, i].set_title(text, y=1, pad=3, size=min(style.SMALL, 98 / len(text)))
+def _marginals(panel: Panel, samples: list[np.ndarray], colours: list[str]) -> None:
+    curves = [density.curve(values, panel.x_limits) for values in samples]
+    peak = max(height.max() for _, height in curves)
+    for (x, height), values, colour in zip(curves, samples, colours, strict=True):
+        panel.line(x, height / peak, colour)
+        low, high = np.quantile(values, style.ONE_SIGMA)
+        inner = np.linspace(low, high, 24)
+        panel.band(inner, 0, np.interp(inner, x, height / peak), colour, 0.25 if len(samples) == 1 else 0.12)
 
 
 def corner(
     *posteriors: Posterior, labels: Sequence[str] | None = None, parameters: Sequence[str] | None = None
 ) -> Figure:
-    """The posterior of each parameter and each pair, with regions that hold about 68% and 95% of the draws.
+    """The posterior of each parameter and of each pair, with regions that hold 68% and 95% of the draws.
 
     Parameters
     ----------
@@ -110,32 +71,48 @@ def corner(
     names = [name for name in wanted if all(name in other.draws for other in posteriors)]
     if not names or (parameters is not None and len(names) < len(parameters)):
         raise InputError(f"choose parameters that every fit has; the first has {', '.join(first.parameters)}")
-    samples = [np.column_stack([_draws(posterior, name) for name in names]) for posterior in posteriors]
-    limits = [(np.min(ranges), np.max(ranges)) for ranges in zip(*map(_limits, samples), strict=True)]
+    samples = {name: [_draws(posterior, name) for posterior in posteriors] for name in names}
+    limits = {
+        name: style.padded([np.quantile(values, [0.002, 0.998]) for values in samples[name]], 0.08)
+        for name in names
+    }
+    ticks = {name: linear_ticks(limits[name]) for name in names}
     colours = [style.COLOURS[i % len(style.COLOURS)] for i in range(len(posteriors))]
 
-    side = max(style.WIDTH, _MARGIN + 0.85 * len(names) + 0.2)
+    pitch = max((style.WIDTH - _MARGIN - 0.2) / len(names), 0.85)
+    side, size = _MARGIN + pitch * len(names) + 0.2, pitch - _GAP
     figure = style.new_figure(side, side, *posteriors)
-    for draws, colour in zip(samples, colours, strict=True):
-        panels = _draw(figure, draws, colour, 0.22 if alone else 0.12)
-    figure.subplots_adjust(_MARGIN / side, _MARGIN / side, 1 - 0.2 / side, 1 - 0.25 / side)
-    for row, column in np.argwhere(np.tri(len(names))):
-        axes = panels[row, column]
-        axes.set_xlim(limits[column])
-        if row == column:
-            axes.autoscale(axis="y")  # corner scales it to the last fit alone
-        else:
-            axes.set_ylim(limits[row])
-            style.few_ticks(axes.yaxis)
-        style.few_ticks(axes.xaxis)
-        style.thin_frame(axes, style.SMALL - 0.5)
-        axes.label_outer()
-    _label(panels, names, first, titled=alone)
+    sheet = Sheet(figure)
+    for row, up in enumerate(names):
+        bottom = _MARGIN + pitch * (len(names) - 1 - row)
+        for column, across in enumerate(names[: row + 1]):
+            y_limits = (0, 1.08) if up == across else limits[up]
+            panel = Panel(sheet, _MARGIN + pitch * column, bottom, size, size, limits[across], y_limits)
+            panel.x_ticks(ticks[across], labelled=up == names[-1], slanted=True)
+            if up == across:
+                _marginals(panel, samples[up], colours)
+                if alone:
+                    summary = first.parameters[up]
+                    digits = style.decimals(summary.sd)
+                    text = f"{summary.mean:z.{digits}f} ± {summary.sd:.{digits}f}"
+                    panel.title(text.replace("-", "−"), size=min(style.SMALL, 98 / len(text)))
+                continue
+            panel.y_ticks(ticks[up], labelled=column == 0)
+            for x, y, colour in zip(samples[across], samples[up], colours, strict=True):
+                for outlines in density.outlines(x, y, limits[across], limits[up], (0.95, 0.68)):
+                    panel.region(outlines, colour, 0.25 if alone else 0.12)
+                    for outline in outlines:
+                        panel.line(outline[:, 0], outline[:, 1], colour, 0.6)
+        label = style.parameter_label(up, first.components, stacked=True)
+        font = style.NORMAL + 1 if up.startswith(("mu_", "tau_", "rho_")) else style.SMALL + 1
+        sheet.text(_MARGIN + pitch * row + size / 2, 0.22, label, size=font)
+        if row:
+            sheet.text(0.2, bottom + size / 2, label, size=font, rotation=90)
     definitions = dict.fromkeys(posterior.mass_definition for posterior in posteriors)
     mass, c = (" or ".join(f"${style.subscripted(x, each)}$" for each in definitions) for x in "Mc")
     key = f"$M$ is {mass} in $\\mathrm{{M}}_\\odot$\n$c$ is {c}"
-    left = min(panels[0, 0].get_position().x1 + 0.03, 0.75)
-    figure.text(left, 1 - 0.35 / side, key, va="top", size=style.NORMAL)
+    sheet.text(_MARGIN + pitch + 0.15, side - 0.3, key, ha="left", va="top", size=style.NORMAL)
+    sheet.finish()
 
     if labels is not None or not alone:
         labels = labels or [f"{p.config.method}, {p.config.latents} latents" for p in posteriors]

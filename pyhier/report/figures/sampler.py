@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pyhier.inference.posterior import Posterior
 from pyhier.report.figures import style
+from pyhier.report.figures.panels import Panel, Sheet, linear_ticks
 
 _TRACE_POINTS = 300
 _CHAIN_COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.PURPLE, style.SKY, style.GREY)
@@ -83,7 +84,7 @@ def _draw_depths(axes: Axes, posterior: Posterior) -> None:
 
 
 def _draw_energy(axes: Axes, posterior: Posterior) -> None:
-    """Histograms of the energy and of its steps. Much narrower steps mean that the chains mix slowly."""
+    """Steps much narrower than the energy's spread mean a slow walk through it."""
     energy = posterior.sample_stats["energy"]
     spread, steps = (energy - energy.mean(1, keepdims=True)).ravel(), np.diff(energy).ravel()
     reach, top = np.quantile(np.abs(np.r_[spread, steps]), 0.995), 0.0
@@ -96,25 +97,28 @@ def _draw_energy(axes: Axes, posterior: Posterior) -> None:
 
 
 def _draw_traces(figure: Figure, posterior: Posterior, bottom: float) -> None:
-    """Each parameter's chains, with divergences in red, from ``bottom`` inches to the top of the figure."""
+    sheet, lines = Sheet(figure), math.ceil(len(posterior.parameters) / 3)
     diverging = posterior.sample_stats["diverging"]
-    length = diverging.shape[1]
+    length, pitch = diverging.shape[1], (style.WIDTH - 0.1) / 3
     kept = np.arange(length)[:: math.ceil(length / _TRACE_POINTS)]
-    box = 0.48, bottom, style.WIDTH - 0.12, figure.get_figheight() - 0.32
-    panels = style.grid_of_axes(figure, len(posterior.parameters), 3, box, wspace=0.27, hspace=0.35)
-    for axes, (name, summary) in zip(panels, posterior.parameters.items(), strict=True):
+    for i, (name, summary) in enumerate(posterior.parameters.items()):
         chains = posterior.draws[name]
         limits = style.padded(np.quantile(chains, [0.0005, 0.9995]))
-        axes.set(xlim=(0, length), ylim=limits)
-        style.few_ticks(axes.xaxis)
+        place = 0.48 + pitch * (i % 3), bottom + _TRACE_HEIGHT * (lines - 1 - i // 3)
+        panel = Panel(sheet, *place, pitch - 0.5, _TRACE_HEIGHT - 0.22, (0, length), limits)
         for chain, colour in zip(chains, _CHAIN_COLOURS, strict=False):
-            axes.plot(kept, chain[kept], color=colour, linewidth=0.3)
-        draw, values = np.nonzero(diverging)[1][:200], chains[diverging][:200].clip(*limits)
-        axes.plot(draw, values, "o", color=style.RED, markersize=1.4, clip_on=False)
-        axes.set_title(style.parameter_label(name, posterior.components), y=1, pad=5, size=style.NORMAL)
+            panel.line(kept, chain[kept], colour, 0.3)
+        if diverging.any():
+            draw, values = np.nonzero(diverging)[1][:200], chains[diverging][:200]
+            panel.measurements(draw, values, 0 * values, style.RED)
+        panel.x_ticks(linear_ticks((0, length)), labelled=i + 3 >= len(posterior.parameters))
+        panel.y_ticks(linear_ticks(limits))
+        panel.title(style.parameter_label(name, posterior.components), size=style.NORMAL, lift=0.07)
         if summary.r_hat is not None:
-            axes.set_title(f"R-hat {summary.r_hat:.3f}", loc="right", y=1, pad=5, size=style.SMALL - 1)
-    figure.supxlabel("Draw", y=(bottom - 0.33) / figure.get_figheight(), size=style.NORMAL)
+            corner = panel.left + panel.width, panel.bottom + panel.height + 0.07
+            sheet.text(*corner, f"R-hat {summary.r_hat:.3f}", ha="right", size=style.SMALL - 1)
+    sheet.text(style.WIDTH / 2 + 0.18, bottom - 0.27, "Draw", size=style.NORMAL)
+    sheet.finish()
 
 
 def diagnostics(posterior: Posterior) -> Figure:

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
 
 from pyhier.inference.posterior import Posterior
 
@@ -33,7 +33,7 @@ def plain(text: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Text on one line of at most ``most`` letters, cut in the middle: long ids differ at their ends."""
+    """On one line, and cut in the middle: long ids differ most often at their ends."""
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[most // 2 - most :]}"
 
@@ -78,22 +78,22 @@ def parameter_label(name: str, components: Sequence[str], *, stacked: bool = Fal
 
 
 def thrift(posterior: Posterior) -> int:
-    """The factor by which figures thin their draws: 4 with miscentring, which makes each draw slow."""
+    """How many times fewer draws a figure takes. Each costs many profiles where there are offsets."""
     return 4 if "p_miscentred" in posterior.clusters else 1
 
 
 def decimals(sd: float) -> int:
-    """The number of decimal places that shows two significant digits of an error bar."""
+    """How many show two significant digits of an error bar."""
     return min(max(1 - math.floor(math.log10(1.005 * sd)), 0), 8) if 0 < sd < math.inf else 3
 
 
 def p_value(p: float, equals: str = "") -> str:
-    """A p-value as text. One below 0.0001 rests on a few draws, so its digits are not shown."""
+    """Far tails rest on a few draws, so their digits are not shown."""
     return "< 0.0001" if p < 1e-4 else f"{equals}{p:#.2g}"
 
 
 class _NotebookFigure(Figure):
-    """A figure that a notebook shows as an image, which a plain one needs pyplot for."""
+    """Without pyplot, a notebook shows a plain figure as text."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=120)
@@ -109,12 +109,6 @@ def new_figure(width: float, height: float, *posteriors: Posterior) -> Figure:
         place = 1 - 0.05 / width, 1 - 0.04 / height
         figure.text(*place, warning, ha="right", va="top", color=RED, size=SMALL + 1, weight="bold")
     return figure
-
-
-def thin_frame(axes: Axes, label_size: float) -> None:
-    """Give axes thin edges, with the ticks inside."""
-    axes.tick_params(which="both", direction="in", labelsize=label_size, width=0.6)
-    axes.spines[:].set_linewidth(0.6)
 
 
 def row_of_axes(
@@ -134,35 +128,12 @@ def row_of_axes(
         axes = figure.add_axes(
             ((left + i * (width + gap)) / across, (bottom + 0.48) / up, width / across, height / up)
         )
-        thin_frame(axes, SMALL + 1)
-        axes.tick_params(which="both", top=True, right=True)
+        axes.tick_params(which="both", direction="in", top=True, right=True, labelsize=SMALL + 1, width=0.6)
+        axes.spines[:].set_linewidth(0.6)
         for axis in axes.xaxis, axes.yaxis:
             axis.label.set_fontsize(NORMAL)
         row.append(axes)
     return row
-
-
-def grid_of_axes(
-    figure: Figure, count: int, columns: int, box: Sequence[float], **options: Any
-) -> list[Axes]:
-    """Small panels, row by row, in a box of (left, bottom, right, top) inches. ``options`` set the gaps."""
-    left, bottom, right, top = np.divide(box, np.tile(figure.get_size_inches(), 2))
-    rows = math.ceil(count / columns)
-    grid = figure.add_gridspec(rows, columns, left=left, bottom=bottom, right=right, top=top, **options)
-    panels = [figure.add_subplot(grid[i]) for i in range(count)]
-    for i, axes in enumerate(panels):
-        thin_frame(axes, SMALL - 0.5)
-        few_ticks(axes.yaxis)
-        axes.tick_params(labelbottom=i + columns >= count, length=2.5, pad=2)
-    return panels
-
-
-def few_ticks(axis: Axis) -> None:
-    """Two to four round numbers, written in full."""
-    axis.set_major_locator(MaxNLocator(3))
-    formatter = ScalarFormatter(useOffset=False)
-    formatter.set_scientific(False)
-    axis.set_major_formatter(formatter)
 
 
 def legend(axes: Axes, loc: Any, **options: Any) -> None:
@@ -170,7 +141,7 @@ def legend(axes: Axes, loc: Any, **options: Any) -> None:
 
 
 def round_numbers(low: float, high: float, most: int) -> list[float]:
-    """Up to ``most`` round numbers between two limits, as ticks for a logarithmic axis."""
+    """At most so many ticks for a logarithmic axis."""
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for steps in (1, 1.5, 2, 3, 4, 5, 6, 8), (1, 2, 3, 5), (1, 2, 5), (1, 3), (1,):
         ticks = [value for power in decades for step in steps if low <= (value := step * 10.0**power) <= high]
@@ -187,7 +158,7 @@ def label_plainly(axis: Axis, most: int = 6) -> None:
 
 
 def label_masses(axis: Axis) -> None:
-    """Label a logarithmic axis, with multiples of powers of ten if it spans under two decades."""
+    """Powers of ten alone would leave a short axis with one label, or none."""
     low, high = axis.get_view_interval()
     axis.set_minor_formatter(NullFormatter())
     if high < 100 * low:
