@@ -6,6 +6,7 @@ import torch
 
 import pyhier
 from pyhier.catalog import read_catalog
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.simulation import simulate
 
@@ -14,7 +15,7 @@ def value_and_gradient(catalog, cosmology):
     """The log-likelihood of all clusters at one (ln M, ln c), and its gradient."""
     point = torch.tensor([33.0, 1.2], dtype=torch.float64, requires_grad=True)
     likelihood = ShearLikelihood.from_catalog(catalog, pyhier.Config(cosmology=cosmology))
-    value = likelihood.log_prob([part.expand(len(catalog), 1) for part in point]).sum()
+    value = likelihood.log_prob(Haloes.of(*point)).sum()
     return np.r_[value.item(), torch.autograd.grad(value, point)[0].numpy()]
 
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import pyhier
-from pyhier.model import sites
-from pyhier.population.gaussian import Gaussian
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.marginal import placement
+from pyhier.marginal.clusters import Clusters
+from pyhier.population.population import Population
 
 
 @pytest.fixture(scope="module")
@@ -28,25 +31,25 @@ def test_a_wild_bin_is_named_and_its_cluster_is_on_the_highest_peak(wild):
     posterior = pyhier.fit(wild, ess=200)
     assert any(f"profile of {wild.ids[6]}" in note for note in posterior.notes)
     likelihood = ShearLikelihood.from_catalog(wild.select(6), pyhier.Config())
-    population = Gaussian.from_moments(*(torch.tensor(part.mean(0)) for part in posterior.population()))
-    x = list(
-        torch.cartesian_prod(torch.linspace(30, 39, 700), torch.linspace(-2, 12, 500)).double().T[:, None]
-    )
-    weights = (likelihood.log_prob(x) + population.given(likelihood.known).log_prob(x)).softmax(1)
-    assert posterior.clusters["lnM_mean"][6] == pytest.approx(float((weights * x[0]).sum()), abs=0.05)
+    population = stats.multivariate_normal(*(part.mean(0) for part in posterior.population()))
+    axes = torch.linspace(30, 39, 700), torch.linspace(-2, 12, 500), torch.tensor([np.log1p(wild.z_lens[6])])
+    x = torch.cartesian_prod(*(axis.double() for axis in axes))
+    log_likelihood = likelihood.log_prob(Haloes.of(x[:, :1], x[:, 1:2])).ravel()
+    weights = (log_likelihood + torch.tensor(population.logpdf(x))).softmax(0)
+    assert posterior.clusters["lnM_mean"][6] == pytest.approx(float(weights @ x[:, 0]), abs=0.05)
 
 
-def test_a_site_on_the_wrong_peak_is_noticed(wild):
-    likelihood = ShearLikelihood.from_catalog(wild, pyhier.Config())
-    mean, variance = torch.tensor([[33, 1, 0.25], [2, 2, 0.01]], dtype=torch.float64)
-    population = Gaussian.from_moments(mean, variance.diag())
-    right = sites.locate(likelihood, population)
-    assert sites.look_again(likelihood, population, right)[1] == 0
-    wrong = right._replace(centre=right.centre.clone())
-    wrong.centre[6] = torch.tensor([36.8, 1.74])
-    moved, share = sites.look_again(likelihood, population, wrong)
+def test_a_stand_in_on_the_wrong_peak_is_noticed(wild):
+    clusters, population = Clusters.from_catalog(wild, pyhier.Config()), Population(pyhier.Config())
+    values = torch.tensor([33, 1, 0.25, 2**0.5, 2**0.5, 0.1, 0, 0, 0], dtype=torch.float64)
+    draw = population.draws_of_reported(dict(zip(population.names, values[:, None], strict=True)))
+    right = placement.locate(clusters, draw)
+    assert placement.look_again(clusters, draw, right)[1] == 0
+    wrong = right.copy()
+    wrong.stand_in.centre[:, 6] = torch.tensor(Haloes.of(36.8, 1.74)[:2])
+    moved, share = placement.look_again(clusters, draw, wrong)
     assert share > 0.99
-    torch.testing.assert_close(moved.centre, right.centre)
+    torch.testing.assert_close(moved.stand_in.centre, right.stand_in.centre)
 
 
 @pytest.mark.parametrize("first", range(0, 12, 2))

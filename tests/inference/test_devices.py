@@ -8,9 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import pyhier
-from pyhier.inference import engine, importance, integrated, mode, sampled
-from pyhier.inference.guide import Schedule
-from pyhier.model import clusters, integrals, marginal
+from pyhier.inference import importance, integrated, laplace, resolve, sampled
+from pyhier.inference.optimisers import GradientDescent
+from pyhier.inference.svi import Schedule
+from pyhier.marginal import cluster_posteriors, refinement, series
 
 GPU = torch.device("cuda", 63)  # no real tensor is here, so the caches of constants keep these apart
 
@@ -81,7 +82,7 @@ def test_no_tensor_is_on_the_wrong_device(n, changes, settings, monkeypatch):
     catalog = pyhier.simulate("euclid", n, **changes).catalog
     monkeypatch.setattr(sampled, "_SCHEDULE", sampled._SCHEDULE._replace(most_steps=20))
     expected = pyhier.fit(catalog, ess=200, device="cpu", **settings)
-    monkeypatch.setattr(engine, "choose_device", lambda _: GPU)
+    monkeypatch.setattr(resolve, "choose_device", lambda _: GPU)
     with PretendGpu():
         posterior = pyhier.fit(catalog, ess=200, **settings)
     assert posterior.parameters["mu_lnM"].mean == pytest.approx(expected.parameters["mu_lnM"].mean, abs=0.02)
@@ -99,16 +100,15 @@ def test_nor_is_one_with_effects_and_other_populations(case, n, monkeypatch):
         "model": {"also_report": ["vir"]},
         "population": {"concentration": "duffy08"},
     }
-    monkeypatch.setattr(engine, "choose_device", lambda _: GPU)
+    monkeypatch.setattr(resolve, "choose_device", lambda _: GPU)
     monkeypatch.setattr(importance, "_PILOT", 60)
-    monkeypatch.setattr(importance.ImportanceSampler, "tune", lambda *_: None)
-    monkeypatch.setattr(importance.ImportanceSampler, "run", lambda *_: None)
-    monkeypatch.setattr(integrated, "Schedule", lambda *_, **__: Schedule(4, 0.1, 1, 1, 1, False))
+    monkeypatch.setattr(importance.ImportanceSampler, "run", lambda *_, **__: None)
+    monkeypatch.setattr(integrated, "Schedule", lambda *_, **__: Schedule(GradientDescent, 4, 0.1, 1, 1, 1))
     monkeypatch.setattr(integrated, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(marginal, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(integrals, "_FEWEST_FOR_SERIES", 10)
-    monkeypatch.setattr(mode, "_MOST_ROUNDS", 2)
-    monkeypatch.setattr(clusters, "_WORK", 1)
+    monkeypatch.setattr(refinement, "MOST_STEPS", 1)
+    monkeypatch.setattr(series, "worthwhile", lambda *_: n >= 10)
+    monkeypatch.setattr(laplace, "_MOST_ROUNDS", 2)
+    monkeypatch.setattr(cluster_posteriors, "_WORK", 1)
     with PretendGpu():
         posterior = pyhier.fit(columns, mock.config, **settings)
     assert np.isfinite(posterior.clusters["Mvir_q50"]).all()

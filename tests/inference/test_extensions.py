@@ -85,19 +85,16 @@ def test_the_unit_of_an_observable_does_not_matter():
 @pytest.mark.parametrize("case", ["mixture", "mass_function"])
 def test_the_joint_model_integrates_to_the_marginal_one(case):
     """For one cluster of several, the joint density summed over a grid of its values."""
-    from pyhier.inference.integrated import Target
-    from pyhier.runtime.context import RunContext
-
     mock = mocks.population(case, 3, seed=1)
     effects = {"miscentring": {"fraction": {"mean": 0.3, "sd": 0.1}, "scale_mpc": 0.2}}
     catalog = pyhier.read_catalog(mock.columns, mock.config["catalog"]).select(0)
     config = pyhier.load_config(mock.config, effects=effects)
     model = pyhier.JointModel.from_catalog(catalog, config, centered=False)
-    target = Target(model.population, model.likelihood, 0.02, RunContext())
+    target = pyhier.MarginalModel(model.clusters, model.population, 0.02)
     with seeded(0, "test"):
         u = target.laplace.loc + 0.3 * (target.laplace.sample(3) - target.laplace.loc)
     grid = torch.cartesian_prod(*[torch.linspace(-6, 6, 60, dtype=torch.float64)] * 2)
     joint = torch.stack(
-        [model.log_prob(torch.cat([x.expand(len(grid), -1), grid], 1)).logsumexp(0) for x in u]
+        [model.log_density(torch.cat([x.expand(len(grid), -1), grid], 1)).logsumexp(0) for x in u]
     )
     assert (joint - target.log_density(u)).std() < 0.01

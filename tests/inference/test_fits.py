@@ -1,8 +1,6 @@
 """Whole fits, against reference posteriors, known truths and each other."""
 
 import json
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pyro
@@ -11,7 +9,7 @@ import torch
 from scipy import stats
 
 import pyhier
-from pyhier.model import integrals, marginal
+from pyhier.marginal import likelihood, series
 
 REFERENCES = {
     "xxl": ("xxl/profiles.csv", "xxl/reference.json"),
@@ -66,7 +64,7 @@ def test_mocks_are_recovered(n, changes, device):
 def test_far_draws_cannot_take_the_weight_from_a_wide_posterior(n, changes, monkeypatch, assert_agrees):
     catalog = pyhier.simulate("euclid", n, seed=104 if n == 100 else 111, **changes).catalog
     posterior = pyhier.fit(catalog, ess=4000)
-    monkeypatch.setattr(integrals, "_FEWEST_FOR_SERIES", 10**6)
+    monkeypatch.setattr(series, "worthwhile", lambda *_: False)
     assert_agrees(posterior, pyhier.fit(catalog, ess=4000, seed=1))
 
 
@@ -95,11 +93,13 @@ def test_a_gaussian_guide_on_faint_clusters_is_not_trusted():
 
 
 def test_a_rule_that_cannot_be_refined_is_not_trusted(monkeypatch):
-    monkeypatch.setattr(marginal, "FINEST", {2: 1})
+    monkeypatch.setattr(likelihood, "BUDGET", 0)
+    monkeypatch.setattr(likelihood, "_BUDGET_PASSES", 0)
     posterior = pyhier.fit(
         pyhier.simulate("xxl", 30, seed=2).catalog, quadrature={"tolerance": 0.001}, ess=200
     )
     assert [name for name, check in posterior.checks.items() if not check.passed] == ["quadrature_error"]
+    assert not posterior.trusted and "within the budget" in posterior.advice[0]
 
 
 def test_every_prior_can_be_set():
@@ -136,11 +136,35 @@ def test_the_seed_alone_sets_the_result_and_no_global_state_changes():
     assert pyhier.fit(catalog, seed=8, ess=200).parameters != first.parameters
 
 
-@pytest.mark.parametrize("seed", [166, 190])
+FALSE_PEAKS = {
+    166: {
+        "n": 222,
+        "mu": (32.4931340077851, 1.3425884930853216, 0.4524181304995849),
+        "tau": (0.26229950464536417, 0.17193739741328026, 0.07353920411763805),
+        "rho": (0.038318917843752166, 0.0014837760501262842, 0.4331897808224543),
+        "source_density": 3.880017829854625,
+        "bins": 6,
+    },
+    190: {
+        "n": 84,
+        "mu": (32.838673019811175, 2.13770310968008, 0.5102352551534307),
+        "tau": (0.2066479827800993, 0.24891220476703926, 0.05457864688089243),
+        "rho": (0.10182002626791223, -0.23260370458541824, -0.20171275138395817),
+        "source_density": 2.76864547495828,
+        "bins": 5,
+    },
+}
+
+
+@pytest.mark.parametrize("seed", FALSE_PEAKS)
 def test_false_peaks_far_outside_the_posterior_take_no_weight(seed):
-    """In one of these the series has such a peak, and in the other the edge of a table."""
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "calibration.py"))
-    catalog = script["draw_mock"](seed, 1000).catalog
+    """In one of these a series can have such a peak, and in the other the edge of a table."""
+    catalog = pyhier.simulate("euclid", seed=seed, z_source=2.5, **FALSE_PEAKS[seed]).catalog
+    priors = {
+        "lnM": {"mu_mean": 33.0, "mu_sd": 0.7},
+        "lnc": {"mu_mean": 1.2, "mu_sd": 0.4, "tau_rate": 4.0},
+        "ln1pz": {"mu_mean": 0.5, "mu_sd": 0.03, "tau_shape": 20.0, "tau_rate": 300.0},
+    }
     settings = {"seed": 166} if seed == 166 else {"seed": 1, "ess": 4000}
-    posterior = pyhier.fit(catalog, priors=script["PRIORS"], **settings)
+    posterior = pyhier.fit(catalog, priors=priors, **settings)
     assert posterior.trusted and posterior.parameters["tau_lnc"].mean < 1

@@ -8,6 +8,7 @@ from pyro.infer.mcmc.util import initialize_model
 from scipy import stats
 
 import pyhier
+from pyhier.likelihood.forward import Haloes
 from pyhier.runtime.context import seeded
 
 
@@ -16,29 +17,32 @@ from pyhier.runtime.context import seeded
 def test_the_density_is_eq_10_and_is_what_pyro_sees(centered, z_lens_err):
     catalog = pyhier.simulate("xxl", 6, source_density=40, z_lens_err=z_lens_err).catalog
     model = pyhier.JointModel.from_catalog(catalog, centered=centered)
-    population, likelihood = model.population, model.likelihood
+    population, z = model.population, torch.tensor(catalog.z_lens)
     with seeded(0, "test"):
-        start = model.flatten(model.initial_values)
-        flat = start + 0.02 * torch.randn(len(start), dtype=torch.float64)
+        flat = model.start + 0.02 * torch.randn(len(model.start), dtype=torch.float64)
         _, potential, transforms, _ = initialize_model(model, max_plate_nesting=1)
 
-    def components(flat):
-        nodes = model._trace(flat[None])[0]
-        return torch.stack(
-            [*(nodes[name]["value"].ravel() for name in model.latent), *(z[:, 0] for z in likelihood.known)]
-        )
+    def latents(flat):
+        nodes = model.trace(model.constrain(flat[None])[0])
+        return torch.stack([nodes[name]["value"].ravel() for name in model.latent])
 
-    x, u = components(flat), flat[:9]
-    jacobian = torch.autograd.functional.jacobian(components, flat)[: likelihood.dimensions, :, 9:].flatten(
-        0, 1
-    )
-    expected = stats.multivariate_normal(*population.at(u).overall().moments()).logpdf(x.T).sum()
-    expected += likelihood.log_prob(list(x[: likelihood.dimensions, :, None])).sum() + population.log_prior(u)
-    assert float(model.log_prob(flat[None])) == pytest.approx(float(expected + jacobian.slogdet()[1]))
-    sizes = [len(value) for value in model.initial_values.values()]
-    unconstrained = dict(zip(model.initial_values, flat.split(sizes), strict=True))
+    x, u = latents(flat), flat[:9]
+    jacobian = torch.autograd.functional.jacobian(latents, flat)[..., 9:].flatten(0, 1)
+    mu, tau, (a, b, c) = population.parameters(u).view(3, 3).numpy()
+    gaussian = stats.multivariate_normal(mu, np.outer(tau, tau) * [[1, a, b], [a, 1, c], [b, c, 1]])
+    expected = gaussian.logpdf(torch.cat([x, z.log1p()[None]])[:3].T).sum()
+    expected += model.clusters.shear.log_prob(Haloes.of(*x)).sum() + population.log_prior(u[None])
+    if z_lens_err:
+        expected -= ((x[2].expm1() - z) / torch.tensor(catalog.z_lens_err)).square().sum() / 2
+    assert float(model.log_density(flat[None])) == pytest.approx(float(expected + jacobian.slogdet()[1]))
+
+    parts = flat.split([value.numel() for value in model.initial_values.values()])
+    unconstrained = {
+        site: part.view_as(value)
+        for (site, value), part in zip(model.initial_values.items(), parts, strict=True)
+    }
     assert set(transforms) == set(unconstrained)
-    assert float(model.log_prob(flat[None])) == pytest.approx(-float(potential(unconstrained)))
+    assert float(model.log_density(flat[None])) == pytest.approx(-float(potential(unconstrained)))
 
 
 def test_stock_pyro_nuts_takes_the_model():

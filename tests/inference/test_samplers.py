@@ -1,6 +1,8 @@
 """The guide, importance sampling and NUTS, on densities whose answers are known."""
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from arviz_stats.base import array_stats
@@ -8,21 +10,57 @@ from scipy import stats
 
 from pyhier.config import NutsConfig
 from pyhier.inference import nuts
-from pyhier.inference.guide import Guide, Schedule, fit_guide
+from pyhier.inference.flow import fit_flow
+from pyhier.inference.guide import Guide
 from pyhier.inference.herding import herd
 from pyhier.inference.importance import ImportanceSampler
-from pyhier.runtime.context import RunContext, seeded
-from pyhier.inference.proposal import Proposal, adapt
+from pyhier.inference.model import Model
+from pyhier.inference.optimisers import Adam, GradientDescent
+from pyhier.inference.proposal import Proposal, Tail, find_tails
+from pyhier.inference.svi import Schedule, fit_guide, has_converged
 from pyhier.inference.warp import Warp
 from pyhier.inference.weights import smooth
-from pyhier.model.population import Population
-from pyhier.specification import Priors
+from pyhier.population.population import Population
+from pyhier.runtime.context import RunContext, seeded
+from pyhier.specification import Specification
 
-POPULATION = Population(Priors())
+POPULATION = Population(Specification())
 # With no data the posterior is the prior, whose moments are known.
 MEAN = np.array([32, 1, 0.3] + [2 / 3] * 3 + [0] * 3)
 SD = np.array([1] * 3 + [2**0.5 / 3] * 3 + [22**-0.5] * 3)
 ROUGH = Guide.of_population(POPULATION.prior_mean(), 0.6 * torch.eye(9, dtype=torch.float64))
+
+
+class Density(Model):
+    """Any log density, as a Pyro model with a flat site for each coordinate."""
+
+    population = POPULATION
+
+    def __init__(self, log_density, size):
+        self.log_density, self.sites = log_density, [f"x{i}" for i in range(size)]
+
+    def constrain(self, x):
+        return dict(zip(self.sites, x.unbind(1), strict=True)), x.new_zeros(len(x))
+
+    def condition_on_data(self):
+        values = {site: pyro.sample(site, dist.Normal(0.0, 1.0).mask(False)) for site in self.sites}
+        pyro.factor("data", self.log_density(torch.stack(list(values.values()), 1)))
+        return values
+
+
+def banana(x):
+    """A normalised density in two dimensions."""
+    return -(x[:, 0] ** 2 + (x[:, 1] - 0.6 * (x[:, 0] ** 2 - 1)) ** 2) / 2 - np.log(2 * np.pi)
+
+
+@pytest.fixture(scope="module")
+def on_a_banana():
+    """The Gaussian guide that SVI fits to it, and the flow on top of that."""
+    model, start = Density(banana, 2), Guide.of_population(torch.zeros(2).double(), torch.eye(2).double())
+    schedule = Schedule(GradientDescent, particles=256, rate=0.4, window=8, halvings=4, most_steps=200)
+    with seeded(0, "test"):
+        guide = Guide(*fit_guide(model, start, schedule, RunContext())["guide"])
+    return guide, fit_flow(model, guide, RunContext(), "test")
 
 
 @pytest.mark.parametrize("width", [1.1, 1.6, 3.0])
@@ -41,11 +79,43 @@ def test_degenerate_weights_get_a_verdict_and_no_exception():
 
 def test_the_proposal_draws_from_its_own_density():
     root = torch.tensor([[1.0, 0], [0.5, 2]], dtype=torch.float64)
-    proposal = Proposal.around(torch.tensor([1.0, -2], dtype=torch.float64), root)
+    proposal = Proposal(Guide.of_population(root.new_tensor([1, -2]), root), [])
     with seeded(0, "test"):
         x = proposal.sample(100_000)
     target = stats.multivariate_normal([1, -2], root @ root.T)
     assert np.exp(target.logpdf(x) - proposal.log_prob(x).numpy()).mean() == pytest.approx(1, abs=0.005)
+
+
+def test_so_does_a_proposal_with_a_flow_and_a_tail(on_a_banana):
+    flow = on_a_banana[1]
+    loc = flow.loc.new_tensor([12, 0])
+    proposal = Proposal(flow, [Tail(loc.new_tensor(0.3), loc, torch.ones_like(loc))])
+    with seeded(0, "test"):
+        x = proposal.sample(200_000)
+    for target in banana(x), dist.Normal(loc, 1.0).log_prob(x).sum(1):
+        ratios = (target - proposal.log_prob(x)).exp().numpy()
+        assert ratios.mean() == pytest.approx(1, abs=4 * stats.sem(ratios)) and stats.sem(ratios) < 0.005
+
+
+def test_a_flow_draws_from_its_own_density(on_a_banana):
+    flow = on_a_banana[1]
+    for eps in torch.tensor(np.random.default_rng(0).normal(size=(5, 2))):
+        jacobian = torch.autograd.functional.jacobian(flow.transform, eps)
+        expected = stats.norm.logpdf(eps).sum() - float(jacobian.slogdet()[1])
+        assert float(flow.log_prob(flow.transform(eps[None]))) == pytest.approx(expected)
+
+
+def test_a_flow_beats_the_gaussian_guide_on_a_banana(on_a_banana):
+    eps = torch.tensor(np.random.default_rng(0).normal(size=(20_000, 2)))
+    of_guide, of_flow = (float((q.log_prob(x := q.transform(eps)) - banana(x)).mean()) for q in on_a_banana)
+    assert 0 < of_flow < of_guide / 2  # Kullback-Leibler divergences
+
+
+@pytest.mark.parametrize(("slope", "converged"), [(-0.1, False), (0.1, False), (0.0, True)])
+def test_only_a_level_elbo_has_converged(slope, converged):
+    for seed in range(20):
+        elbo = -500 + slope * np.arange(110) + np.random.default_rng(seed).normal(0, 0.5, 110)
+        assert has_converged(elbo.tolist(), window=25) == converged
 
 
 def test_the_guide_finds_a_gaussian_with_clusters_tied_to_the_population():
@@ -67,9 +137,9 @@ def test_the_guide_finds_a_gaussian_with_clusters_tied_to_the_population():
         0 * truth.coupling,
         torch.eye(2).double()[..., None].expand(2, 2, 4),
     )
-    schedule = Schedule(particles=16, rate=0.1, window=25, halvings=3, most_steps=2000, adaptive=True)
+    schedule = Schedule(Adam, particles=16, rate=0.1, window=25, halvings=3, most_steps=2000)
     with seeded(0, "test"):
-        fitted = fit_guide(target.log_prob, start, schedule, POPULATION, RunContext())
+        fitted = fit_guide(Density(target.log_prob, 17), start, schedule, RunContext())
     assert fitted["converged"]
     assert fitted["elbo"][-1] == pytest.approx(0, abs=0.02)
     for got, expected in zip(fitted["guide"], truth, strict=True):
@@ -81,10 +151,10 @@ def test_a_cliff_does_not_throw_the_guide():
         return -x.square().sum(1) / 2 - 1e4 * (x.square().sum(1) - 22).clamp(min=0) ** 2
 
     start = Guide.of_population(torch.zeros(9).double(), torch.eye(9).double())
-    schedule = Schedule(particles=32, rate=0.4, window=8, halvings=3, most_steps=200, adaptive=False)
+    schedule = Schedule(GradientDescent, particles=32, rate=0.4, window=8, halvings=3, most_steps=200)
     for seed in range(3):
         with seeded(seed, "test"):
-            guide = Guide(*fit_guide(log_density, start, schedule, POPULATION, RunContext())["guide"])
+            guide = Guide(*fit_guide(Density(log_density, 9), start, schedule, RunContext())["guide"])
         assert guide.loc.abs().max() < 0.3 and (guide.root.norm(dim=1) - 1).abs().max() < 0.3
 
 
@@ -96,13 +166,10 @@ def test_herded_draws_have_the_moments_of_all():
 
 
 def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
-    pulls = []
+    model, pulls = Density(POPULATION.log_prior, 9), []
+    proposal = Proposal(ROUGH, find_tails(model, ROUGH))
     for seed in range(6):
-        proposal = Proposal.around(ROUGH.loc, ROUGH.root)
-        sampler = ImportanceSampler(
-            lambda u, _: POPULATION.log_prior(u), proposal, torch.zeros(9), POPULATION, RunContext(seed), "test"
-        )
-        sampler.tune(5000, lambda: False)
+        sampler = ImportanceSampler(model, proposal, RunContext(seed), "test")
         sampler.run(5000)
         mean, sd, ess = (x.numpy() for x in sampler.weights.moments(POPULATION.parameters(sampler.sample.u)))
         assert ess.min() >= 5000 and sampler.weights.pareto_k < 0.7
@@ -112,8 +179,10 @@ def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
 
 
 def run_nuts(log_density, parallel=True, ess=400, guide=ROUGH, **settings):
-    plan = nuts.Plan(60, (0.8, 0.95), adapt_mass=False, fused=False, parallel=parallel)
-    return nuts.sample(log_density, guide, POPULATION, NutsConfig(**settings), plan, ess, RunContext(), "test")
+    plan = nuts.Plan(60, (0.8, 0.95), adapt_mass=False, traceable=None, parallel=parallel)
+    return nuts.sample(
+        log_density, guide, POPULATION, NutsConfig(**settings), plan, ess, RunContext(), "test"
+    )
 
 
 def normal(u):
@@ -145,10 +214,3 @@ def test_a_cliff_and_short_trees_fail_their_checks(monkeypatch):
     cliff = run_nuts(lambda u: normal(u) + (33.2 - u[:, 0]).log() / 1000, **settings).checks
     assert not cliff["divergences"].passed and "--target-accept" in cliff["divergences"].advice
     assert not run_nuts(normal, max_tree_depth=1, **settings).checks["saturated_trees"].passed
-
-
-def test_a_proposal_cannot_collapse():
-    with seeded(0, "test"):
-        x = torch.randn(2000, 2, dtype=torch.float64) * torch.tensor([1, 1e-3])
-        draws = adapt(x, torch.ones_like(x[:, 0]), torch.full_like(x[0], 0.7)).sample(20_000)
-    assert (draws[:, 1].abs() > 0.7).double().mean() > 0.03

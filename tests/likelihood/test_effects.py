@@ -9,9 +9,10 @@ from scipy import integrate, stats
 
 import pyhier
 from pyhier.lensing.projection import surface_density
-from pyhier.inference.resolve import complete
-from pyhier.model.design import Design
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.marginal.sparse_grid import SparseGrid
+from pyhier.population.resolve import resolve_model
 
 SIGMA_CRIT = 2810.16  # Msun/pc^2, for z = 0.3 and sources at 1
 RADIUS, SIGMA, EXCESS = np.array([[0.2, 0.5, 1.0], [329.123, 109.319, 38.378], [209.328, 123.071, 65.450]])
@@ -33,11 +34,11 @@ def build(reduced=True, config=None, **changes):
     }
     columns = dict(zip(columns | changes, np.broadcast_arrays(*(columns | changes).values()), strict=True))
     catalog = pyhier.read_catalog(columns, {"reduced": reduced, "accept": ["errors", "repeats"]})
-    return ShearLikelihood.from_catalog(catalog, complete(catalog, pyhier.load_config(config), True))
+    return ShearLikelihood.from_catalog(catalog, resolve_model(catalog, pyhier.load_config(config), True))
 
 
 def point(mass=3e14, c=4.0):
-    return list(torch.tensor([mass, c], dtype=torch.float64).log().view(2, 1, 1))
+    return Haloes.of(*torch.tensor([[mass], [c]], dtype=torch.float64).log())
 
 
 def shear(likelihood, *halo):
@@ -80,7 +81,7 @@ def test_calibration_is_by_survey():
         radius_mpc=np.tile(RADIUS, 2),
     )
     reduced = 0.95 * EXCESS / (SIGMA_CRIT - 0.95 * SIGMA)
-    got = both.predict([x.expand(2, 1) for x in point()])[..., 0]
+    got = both.predict(point())[:, 0, 0].T
     np.testing.assert_allclose(got, np.outer([1.03, 0.9], reduced), rtol=1e-4)
 
 
@@ -110,8 +111,8 @@ def test_miscentring_mixes_likelihoods(name, offsets):
 
     centred = 0.7 * likelihood(exact(RADIUS))
     displaced = 0.3 * integrate.trapezoid(likelihood(exact(RADIUS, grid[:, None])) * offsets.pdf(grid), grid)
-    got = build(config=config, gt=data).at_level(7).log_factors(point(), split=True).exp().ravel()
-    np.testing.assert_allclose(got, [centred + displaced, centred], rtol=2e-3)
+    whole, share = build(config=config, gt=data).at_level(7).log_prob_and_centred(point()).exp().ravel()
+    np.testing.assert_allclose([whole, whole * share], [centred + displaced, centred], rtol=2e-3)
     known = build(config=config, gt=data, offset_mpc=0.3).log_prob(point()).exp()
     assert float(known) == pytest.approx(likelihood(exact(RADIUS, 0.3)), rel=1e-3)
 
@@ -123,22 +124,21 @@ def test_many_values_of_the_shared_parameters_equal_each_alone(names, correlated
     if correlated:
         effects["large_scale_structure"] = {"multipoles": [10.0, 1e5], "power": [1e-7, 1e-11]}
     likelihood = build(config={"effects": effects}, radius_min_mpc=RADIUS / 1.2, radius_max_mpc=RADIUS * 1.2)
-    points = Design(*likelihood.shared.local(likelihood.shared.normal()), 3).points
-    x = list(torch.tensor(np.random.default_rng(0).normal([[[33]], [[1.2]]], 0.3, (2, 1, 5))))
-    alone = [likelihood.at(local).log_prob(x) for local in points.unbind(1)]
-    torch.testing.assert_close(likelihood.log_factors(x, points), torch.stack(alone, 1))
+    nuisance = likelihood.nuisance
+    points = SparseGrid(nuisance.on_profiles(nuisance.prior_means()), nuisance.profile_widths(), 3).points
+    haloes = Haloes.of(*torch.tensor(np.random.default_rng(0).normal([[[33]], [[1.2]]], 0.3, (2, 5, 1))))
+    alone = [likelihood.at(values).log_prob(haloes) for values in points.split(1, -1)]
+    torch.testing.assert_close(likelihood.log_probs(haloes, points), torch.stack(alone))
 
 
 @pytest.mark.parametrize(("size", "order"), [(1, 4), (3, 2), (6, 3)])
-def test_a_design_reproduces_any_polynomial_of_its_order(size, order):
+def test_a_sparse_grid_reproduces_any_polynomial_of_its_order(size, order):
     rng = np.random.default_rng(size)
-    design, direction = (
-        Design(*torch.tensor(rng.uniform(0.5, 2, (2, 1, size))), order),
-        torch.tensor(rng.normal(size=size)),
-    )
-    draws = design.centre + design.width * torch.tensor(rng.normal(size=(9, 1, size)))
-    read = design.terms(draws)[0] @ design.to_terms @ (1 + design.points[0] @ direction) ** order
-    torch.testing.assert_close(read, (1 + draws[:, 0] @ direction) ** order)
+    grid = SparseGrid(*torch.tensor(rng.uniform(0.5, 2, (2, size, 1, 1))), order)
+    direction = torch.tensor(rng.normal(size=size))
+    draws = grid.centre + grid.width * torch.tensor(rng.normal(size=(size, 1, 9)))
+    read = grid.terms(draws)[:, 0].T @ grid.to_coefficients @ (1 + direction @ grid.points[:, 0]) ** order
+    torch.testing.assert_close(read, (1 + direction @ draws[:, 0]) ** order)
 
 
 @pytest.mark.parametrize(
@@ -192,8 +192,8 @@ def test_an_offset_lens_over_annuli(known):
             if known
             else build(config={"effects": {"miscentring": PRIORS["miscentring"]}}, **columns)
         )
-        optics = replace(likelihood.optics, offset=torch.tensor([[offset]]))
+        catalogue = likelihood.catalogue._replace(known_offset=torch.tensor([offset]))
         expected = exact(rings, offset).mean(1)
-        errors.append((shear(replace(likelihood, optics=optics)) - expected) / expected.max())
-    assert np.abs(errors).max() < (0.0011 if known else 0.015)
+        errors.append((shear(replace(likelihood, catalogue=catalogue)) - expected) / expected.max())
+    assert np.abs(errors).max() < (0.0011 if known else 0.01)
     assert np.abs(np.mean(errors, 0)).max() < 5e-4

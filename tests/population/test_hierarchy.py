@@ -1,24 +1,29 @@
 """Populations beyond the paper's, against densities written out from the parameters that users see."""
 
+from itertools import product
+
 import mocks
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import pyhier
-from pyhier.inference import engine
-from pyhier.runtime.context import seeded
-from pyhier.inference.mode import find_mode
+from pyhier.inference.laplace import find_mode
+from pyhier.inference.resolve import prepare_clusters, resolve_config
 from pyhier.lensing.literature import ln_mass_function, published_concentration
-from pyhier.model import clusters
-from pyhier.model.design import Design
-from pyhier.model.hierarchy import population_of
-from pyhier.model.marginal import MarginalLikelihood
-from pyhier.model.population import Population
-from pyhier.model.selection import Selection
-from pyhier.runtime.processes import ProcessGroup
+from pyhier.likelihood.forward import Haloes
+from pyhier.marginal import cluster_posteriors, refinement, series
+from pyhier.marginal.closed_terms import ClosedTerms
+from pyhier.marginal.likelihood import MarginalLikelihood
+from pyhier.population.draws import LENSING_MASS, PopulationDraws
+from pyhier.population.gaussian import Gaussian
+from pyhier.population.population import Population
+from pyhier.population.published import LN_MASS_RANGE
+from pyhier.population.selection import MASS_NODES, describe_clusters, log_selection
 from pyhier.run.inputs import open_catalog
+from pyhier.runtime.context import RunContext, seeded
+from pyhier.runtime.processes import ProcessGroup
 
 LENSING = {
     "lensing_mass": {
@@ -34,9 +39,17 @@ CALIBRATION = {"calibration": {"shear_bias": {"mean": 0, "sd": 0.05}}}
 def model(case, n, **changes):
     mock = mocks.population(case, n, seed=1, source_density=20)
     catalog, config = open_catalog(mock.columns, pyhier.load_config(mock.config, **changes))
-    config = engine.settle(catalog, config, ProcessGroup())
-    likelihood = engine.build_likelihood(catalog, config, True, ProcessGroup())
-    return catalog, config, likelihood, population_of(config, likelihood)
+    config = resolve_config(catalog, config, ProcessGroup())
+    clusters = prepare_clusters(catalog, config, True, ProcessGroup())
+    return catalog, config, clusters, Population(config, clusters.components, clusters.shear.nuisance)
+
+
+def about_the_mode(clusters, population, widening, count):
+    """Integrals, with coordinates of draws that spread so many times as far as the posterior's."""
+    mode = find_mode(population, clusters, RunContext())
+    with seeded(0, "test"):
+        u = mode.peak + widening * torch.randn(128, population.size, dtype=torch.float64) @ mode.root.T
+    return MarginalLikelihood(clusters, mode.placement, population.at(u), 10_000, ProcessGroup()), u[:count]
 
 
 def moments(population, u):
@@ -54,7 +67,7 @@ def regression(mu, sigma, i, on):
     )
 
 
-def brute_force(catalog, config, likelihood, population, u, i):
+def brute_force(catalog, config, clusters, population, u, i):
     """ln Z of one cluster, and its mean halo mass, on a grid in (halo mass, lensing scatter, c)."""
     (named, mu, sigma), z = moments(population, u), np.log1p(catalog.z_lens[i])
     mass, step = np.linspace(28, 37, 150, retstep=True)
@@ -88,9 +101,10 @@ def brute_force(catalog, config, likelihood, population, u, i):
             - 0.3 * (z - np.log(1.5))
             + 0.3 * scatter
         )
-    x = [torch.tensor(part).reshape(1, -1) for part in np.broadcast_arrays(lensing, ln_c[..., None])]
-    one = likelihood.select(slice(i, i + 1)).at(population.at(u).local)
-    joint = joint * (one.log_prob(x).exp().view(len(mass), len(xi), -1).numpy() @ weights / weights.sum())
+    x = [torch.tensor(part).reshape(-1, 1) for part in np.broadcast_arrays(lensing, ln_c[..., None])]
+    one = clusters.shear.select(slice(i, i + 1)).at(population.at(u).nuisance)
+    likelihood = one.log_prob(Haloes.of(*x)).exp().view(len(mass), len(xi), -1).numpy()
+    joint = joint * (likelihood @ weights / weights.sum())
     return np.log(joint.sum()) + stats.norm(mu[2], sigma[2, 2] ** 0.5).logpdf(z), mass @ joint.sum(
         1
     ) / joint.sum()
@@ -108,45 +122,36 @@ def brute_force(catalog, config, likelihood, population, u, i):
         ("mass_function", 600, {}),
     ],
 )
-def test_each_clusters_term_and_mass(case, n, effects):
-    catalog, config, likelihood, population = model(case, n, effects=effects)
-    mode, shared = find_mode(population, likelihood, ProcessGroup()), likelihood.shared
-    with seeded(0, "test"):
-        u = mode.peak + 0.6 * torch.randn(4, population.size, dtype=torch.float64) @ mode.root.T
-    reference, draws = population.at(mode.peak), population.at(u)
-    design = Design(reference.local, shared.local(shared.normal()[1]), 0)
-    marginal = MarginalLikelihood(likelihood, mode.site, reference, design, ProcessGroup())
-    marginal.prepare(draws)
+def test_each_clusters_term_and_mass(case, n, effects, monkeypatch):
+    monkeypatch.setattr(series, "worthwhile", lambda *_: n > 100)
+    catalog, config, clusters, population = model(case, n, effects=effects)
+    marginal, u = about_the_mode(clusters, population, 0.6, 4)
+    draws = population.at(u)
     assert marginal.refine(draws, 0.05) < 0.05
     assert (marginal.census()["clusters_on_series"] > n / 2) == (n > 100)
     terms, rows = marginal.of_clusters(draws), [*range(6), *np.flatnonzero(~catalog.has_profile)[:1]]
-    constants = likelihood.log_normalisation().sum()
-    np.testing.assert_allclose(terms.sum(0) - constants, marginal.log_prob(draws)[0], atol=0.01)
-    table = clusters.summarise(likelihood, mode.site, draws.select(torch.arange(16) % 4))[0]
+    constants = clusters.shear.log_normalisation().sum()
+    np.testing.assert_allclose(terms.sum(0) - constants, marginal.log_prob(draws), atol=0.01)
+    table = cluster_posteriors.summarise(clusters, marginal.placement, draws.select(torch.arange(16) % 4))[
+        0
+    ].T
     for i in rows:
         log_integral, mass = np.transpose(
-            [brute_force(catalog, config, likelihood, population, x, i) for x in u]
+            [brute_force(catalog, config, clusters, population, x, i) for x in u]
         )
         assert np.std(terms[i].numpy() - log_integral) < 3e-3
         assert float(table[i, 0]) == pytest.approx(mass.mean(), abs=0.05 * float(table[i, 1]))
 
 
 def series_about_the_mode(case, n, widening, **changes):
-    """Integrals, with draws that spread so many times as far as the posterior's."""
-    *_, likelihood, population = model(case, n, **changes)
-    mode = find_mode(population, likelihood, ProcessGroup())
-    with seeded(0, "test"):
-        u = mode.peak + widening * torch.randn(12, population.size, dtype=torch.float64) @ mode.root.T
-    reference, draws = population.at(mode.peak), population.at(u)
-    marginal = MarginalLikelihood(
-        likelihood, mode.site, reference, Design(reference.local, reference.local, 0), ProcessGroup()
-    )
-    marginal.prepare(draws)
-    return marginal, draws
+    *_, clusters, population = model(case, n, **changes)
+    marginal, u = about_the_mode(clusters, population, widening, 12)
+    return marginal, population.at(u)
 
 
 def true_error(marginal, draws):
-    return float((marginal.log_prob(draws)[0] - marginal.direct_log_prob(draws)).std())
+    direct = marginal._workspace.directly(torch.arange(len(marginal.clusters)), draws, finer=1).sum(0)
+    return float((marginal.log_prob(draws) - direct - marginal._closed.log_prob(draws)).std())
 
 
 def test_a_parent_far_below_its_cut_stays_on_the_series():
@@ -156,20 +161,22 @@ def test_a_parent_far_below_its_cut_stays_on_the_series():
 
 
 def test_a_longer_series_comes_before_tables_for_many(monkeypatch):
-    monkeypatch.setattr("pyhier.model.integrals._MOST_TERMS", 100)
+    monkeypatch.setattr(series, "first_generations", lambda _: 2)
     marginal, draws = series_about_the_mode("observable", 2000, 0.7)
     before = true_error(marginal, draws)
     assert marginal.refine(draws, 0.02) < 0.03 and true_error(marginal, draws) < min(0.02, before / 2)
-    assert marginal._series.degree > 4 and marginal.census()["clusters_on_tables"] < 100
+    assert marginal.integrators[1].expansion.generations > 2 and marginal.census()["clusters_on_tables"] < 100
 
 
 def test_observables_have_the_stated_prior_on_slopes_and_scatter():
     priors = {"observables": {"T": {"mass_slope_mean": 0.6, "mass_slope_sd": 0.2, "scatter_rate": 9}}}
     _, config, _, population = model("two_observables", 30, priors=priors)
-    paper, differences = Population(config.priors), []
+    paper, differences = Population(config), []
 
     def stated(u):
-        mean, covariance, _ = population._moments(population.constrain(u)[0])
+        mean, tau, rho = population.parameters(u)[:20].split([5, 5, 10])
+        upper = u.new_zeros(5, 5).index_put(tuple(torch.triu_indices(5, 5, 1)), rho)
+        covariance = tau[:, None] * (upper + upper.T + torch.eye(5)) * tau
         values = []
         for i in (3, 4):
             slopes = torch.linalg.solve(covariance[:i, :i], covariance[:i, i])
@@ -177,7 +184,10 @@ def test_observables_have_the_stated_prior_on_slopes_and_scatter():
         return torch.cat(values)
 
     for u in population.prior_mean() + 0.5 * torch.tensor(np.random.default_rng(0).normal(size=(4, 20))):
-        expected = paper.log_prior(u[:9]) + torch.autograd.functional.jacobian(stated, u)[:, 9:].slogdet()[1]
+        expected = (
+            paper.log_prior(u[None, :9])[0]
+            + torch.autograd.functional.jacobian(stated, u)[:, 9:].slogdet()[1]
+        )
         for prior, (*normal, scatter) in zip(
             config.priors.observables.values(), np.split(stated(u).numpy(), [5]), strict=True
         ):
@@ -187,68 +197,116 @@ def test_observables_have_the_stated_prior_on_slopes_and_scatter():
             )
             expected += stats.norm(means[: len(normal)], widths[: len(normal)]).logpdf(normal).sum()
             expected += stats.gamma(2, scale=1 / prior.scatter_rate).logpdf(scatter)
-        differences.append(float(population.log_prior(u) - expected))
+        differences.append(float(population.log_prior(u[None]) - expected))
     assert np.ptp(differences) < 1e-8
+
+
+def test_the_jacobian_of_the_coordinates_is_exact():
+    *_, population = model("two_observables", 30, effects=LENSING | CALIBRATION)
+
+    def sites(u):
+        return torch.cat(list(population.constrain(u[None])[0].values()))
+
+    offsets = torch.tensor(np.random.default_rng(0).normal(size=(4, population.size)))
+    for u in population.prior_mean() + 0.5 * offsets:
+        values, log_jacobian = population.constrain(u[None])
+        expected = torch.autograd.functional.jacobian(sites, u).slogdet()[1]
+        assert float(log_jacobian) == pytest.approx(float(expected), abs=1e-9)
+        torch.testing.assert_close(population.unconstrain(values)[0], u)
 
 
 def test_a_mixture_keeps_the_moments_and_survives_storage():
     *_, population = model("mixture", 30, population={"components": 3}, effects=CALIBRATION)
     u = population.prior_mean() + 0.5 * torch.tensor(np.random.default_rng(0).normal(size=population.size))
-    (named, mu, sigma), order = moments(population, u), [3, 0, 1, 2]
-    mean, covariance = population.at(u).overall().moments()
-    np.testing.assert_allclose(mean, mu[order])
-    np.testing.assert_allclose(covariance, sigma[np.ix_(order, order)])
+    (named, mu, sigma), overall = moments(population, u), population.at(u).overall()
+    to_variables = np.array([[0, 0, 0, 1], [1, 0, 0, 0], [1 / 3, -1, 0, 0], [0, 0, 1, 0]])
+    np.testing.assert_allclose(overall.mean[:, 0], to_variables @ mu)
+    np.testing.assert_allclose(overall.covariance[..., 0], to_variables @ sigma @ to_variables.T)
     assert named["mixture_offset_1"] < named["mixture_offset_2"] < named["mixture_offset_3"]
-    stored = {name: torch.tensor(value, dtype=torch.float64) for name, value in named.items()}
-    restored = population.restore(torch.tensor(mu), torch.tensor(sigma), stored)
-    torch.testing.assert_close(restored, population.at(u))
+    stored = {name: torch.tensor([value], dtype=torch.float64) for name, value in named.items()}
+    restored, original = population.draws_of_reported(stored), population.at(u)
+    torch.testing.assert_close((restored.parts[1:], restored[1:]), (original.parts[1:], original[1:]))
 
 
 def test_a_held_relation_is_the_published_one_away_from_the_pivot():
-    catalog, _, likelihood, population = model("held_concentration", 30)
+    catalog, _, clusters, population = model("held_concentration", 30)
     named, mu, sigma = moments(population, population.prior_mean())
     mean, scatter = regression(mu, sigma, 1, [0, 2])
-    mass, z = np.meshgrid(np.linspace(30, 35.5, 7), catalog.z_lens)
-    got = likelihood.concentration(torch.tensor(mass), torch.tensor(mean(mass, np.log1p(z))))
+    z, mass = np.meshgrid(catalog.z_lens, np.linspace(30, 35.5, 7))
+    got = clusters.haloes(Haloes.of(torch.tensor(mass), torch.tensor(mean(mass, np.log1p(z))))).ln_c
     np.testing.assert_allclose(got.exp(), published_concentration("diemer15", np.exp(mass), z), rtol=2e-3)
     assert scatter == pytest.approx(named["scatter_lnc"])
 
 
 def test_the_selection_of_many_clusters_is_summed_over_few_points():
-    *_, likelihood, population = model("smooth_selection", 3000)
+    *_, clusters, population = model("smooth_selection", 3000)
     draws = population.at(
         population.prior_mean() + 0.03 * torch.tensor(np.random.default_rng(0).normal(size=(9, 14)))
     )
-    selection = Selection(likelihood)
-    selection.refine(draws, 0.01)
-    assert len(selection._few) < 1000
-    assert selection.error(draws).std() < 0.01
+    closed, processes = ClosedTerms(clusters), ProcessGroup()
+    refinement.refine(
+        lambda: refinement.assess(closed.errors(draws), processes), 0.01, 1e12, 1, lambda *_: None
+    )
+    assert closed._few.shape[1] < 1000
+    assert (closed.log_prob(draws) - closed.of_clusters(draws).sum(0)).std() < 0.01
+
+
+def under_a_mass_function(partials):
+    """ln P_i as a function of the points and nodes, and the points, at coordinates of richness's tie to mass."""
+    *_, clusters, population = model("mass_function", 30)
+    u, place = population.prior_mean().repeat(len(partials), 1), population.coordinates.index
+    u[:, place("tau_lnrichness")], u[:, place("partial_rho_lnrichness_lnM")] = -0.5, torch.tensor(partials)
+
+    def log_probs(points, nodes=MASS_NODES):
+        return log_selection(population.at(u), points, "lnrichness", clusters.mass_function, nodes)
+
+    return log_probs, describe_clusters(clusters.measurements, clusters.cut)
 
 
 def test_a_sharp_cut_on_an_exact_proxy_keeps_the_mass_functions_tail():
-    *_, likelihood, population = model("mass_function", 30)
-    selection, u = Selection(likelihood), population.prior_mean().repeat(2, 1)
-    u[:, population.free.index("partial_lnrichness_1")] = torch.tensor([7.0, 16.0], dtype=torch.float64)
-    exact = selection.points * torch.tensor([1, 1, 1, 0])
-    sharp, sharper = selection.log_probs(population.at(u), exact).T
+    log_probs, points = under_a_mass_function([7.0, 16.0])
+    exact = points * torch.tensor([[1], [1], [1], [0]])
+    sharp, sharper = log_probs(exact).T
     torch.testing.assert_close(sharp, sharper, atol=0.02, rtol=0)
-    torch.testing.assert_close(
-        sharp, selection.log_probs(population.at(u), exact, fine=True)[:, 0], atol=0.01, rtol=0
+    torch.testing.assert_close(sharp, log_probs(exact, 8 * MASS_NODES)[:, 0], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("slope", [-1.5, -0.3, 0.3, 0.8, 1.5])
+def test_the_selection_under_a_mass_function_matches_scipy(slope):
+    function, ln1pz = model("mass_function", 30)[2].mass_function, torch.tensor(0.4, dtype=torch.float64)
+    centre, width, _ = function.pivot
+    mean, root = ln1pz.new_tensor([0, centre]), ln1pz.new_tensor([[0, slope * width], [0, width]])
+    draws = PopulationDraws.of(
+        Gaussian(("lnO", LENSING_MASS), mean[:, None], root[..., None]), torch.zeros(0, 1, 1)
     )
+    grid = np.linspace(LN_MASS_RANGE[0] - 0.5, LN_MASS_RANGE[1], 3000)
+    ln_density = function.log_factor(torch.tensor(grid), ln1pz).numpy() + stats.norm(centre, width).logpdf(
+        grid
+    )
+
+    def integrand(x, cut, blur):
+        return np.exp(np.interp(x, grid, ln_density)) * special.ndtr(slope * (x - cut) / blur)
+
+    errors = {}
+    for cut, blur in product(centre + np.array([-2, 0, 1.5]), [0.003, 0.05, 0.3, 1, 3]):
+        breaks = [LN_MASS_RANGE[0], *(cut + np.array([-0.05, 0, 0.05]))]
+        expected, _ = integrate.quad(
+            integrand, *grid[[0, -1]], (cut, blur), points=breaks, epsrel=1e-4, limit=200
+        )
+        point = ln1pz.new_tensor([ln1pz, 0, slope * (cut - centre), blur])[:, None]
+        errors[cut, blur] = abs(float(log_selection(draws, point, "lnO", function)) - np.log(expected))
+    assert max(errors.values()) < 0.01, errors
 
 
 def test_one_shared_redshift_is_the_catalogues_whatever_the_pivot():
     catalog = pyhier.simulate("xxl", 5, tau=(0.5, 0.3, 0.0)).catalog
     config = pyhier.load_config(effects=LENSING, population={"pivot_redshift": 2.0})
-    assert engine.settle(catalog, config, ProcessGroup()).population.pivot_redshift == pytest.approx(
+    assert resolve_config(catalog, config, ProcessGroup()).population.pivot_redshift == pytest.approx(
         catalog.z_lens[0], rel=1e-3
     )
 
 
 def test_an_observable_that_hardly_knows_mass_is_no_peak_under_a_mass_function():
-    *_, likelihood, population = model("mass_function", 30)
-    u = population.prior_mean().repeat(200, 1)
-    u[:, population.free.index("partial_lnrichness_1")] = torch.linspace(-0.5, 2, 200, dtype=torch.float64)
-    selection, draws = Selection(likelihood), population.at(u)
-    coarse, fine = (selection.log_probs(draws, selection.points[:3], fine) for fine in (False, True))
+    log_probs, points = under_a_mass_function(np.linspace(-0.5, 2, 200))
+    coarse, fine = log_probs(points[:, :3]), log_probs(points[:, :3], 8 * MASS_NODES)
     assert (coarse > fine - 0.05).all()

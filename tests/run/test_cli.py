@@ -5,7 +5,7 @@ import pytest
 
 import pyhier
 from pyhier.cli import run
-from pyhier.model import marginal
+from pyhier.marginal import likelihood
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,8 @@ def test_simulate_check_and_fit_with_options_over_the_config(tmp_path, capsys):
 
 
 def test_a_failed_check_writes_the_results_and_exits_3(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(marginal, "FINEST", {2: 1})
+    monkeypatch.setattr(likelihood, "BUDGET", 0)
+    monkeypatch.setattr(likelihood, "_BUDGET_PASSES", 0)
     (tmp_path / "tight.toml").write_text("ess = 100\n[quadrature]\ntolerance = 0.0001")
     assert run(["fit", "--config", "tight.toml", "--out", "run", "--no-report"]) == 3
     assert "NOT TRUSTED" in capsys.readouterr().out

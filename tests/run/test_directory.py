@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pyhier
 from pyhier.cli import run
+from pyhier.inference import engine
 from pyhier.run.store import FORMAT
 
 IDS = ["001", "1", "1.10", "1.1", "Abell 2744", "Cl 0024+17 α", "<b>x</b>", "=1+1"]
@@ -149,6 +150,23 @@ def test_a_run_stored_in_each_format_opens_whole(number):
     for name, stored in summary["parameters"].items():
         assert posterior.parameters[name].mean == stored["mean"]
         assert np.median(posterior.draws[name]) == pytest.approx(stored["q50"])
+
+
+def test_a_stored_run_with_extensions_gives_back_its_populations():
+    """A mixture, a selection on richness, and a fitted calibration and lensing mass, as version 0.2 wrote them."""
+    posterior = pyhier.load(Path(__file__).with_name("format_1_extended"))
+    assert len(posterior.catalog) == 12 and engine.population_of(posterior).names == list(
+        posterior.parameters
+    )
+    draws, stored = engine.draws_of(posterior, 50), posterior.thinned(50)
+    overall = draws.overall()
+    for name in "lnM", "lnrichness", "ln1pz":
+        np.testing.assert_allclose(overall.mean_of(name), stored[f"mu_{name}"])
+        np.testing.assert_allclose(overall.variance(name).sqrt(), stored[f"tau_{name}"])
+    excess = overall.mean_of("ln_mass") - overall.mean_of("lnM")
+    np.testing.assert_allclose(excess.exp(), stored["lensing_mass_bias"])
+    np.testing.assert_allclose(draws.log_weights[0].exp(), stored["mixture_weight_1"])
+    np.testing.assert_allclose(draws.nuisance[0, 0], stored["calibration_shear_bias"])
 
 
 def stored_names(folder):

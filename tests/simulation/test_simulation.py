@@ -1,7 +1,7 @@
-import importlib
 import json
 from pathlib import Path
 
+import mocks
 import numpy as np
 import pytest
 import torch
@@ -11,20 +11,15 @@ import pyhier
 from pyhier import cli
 from pyhier.catalog import read_table
 from pyhier.lensing.literature import colossus_cosmology
-from pyhier.inference.resolve import complete
-from pyhier.model.hierarchy import population_of
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
+from pyhier.marginal.clusters import Clusters
+from pyhier.population.population import Population
+from pyhier.population.resolve import resolve_model
 from pyhier.simulation.presets import PRESETS, survey
 
 ROOT = Path(__file__).parents[2]
 RICHNESS = {"normalisation": 45, "mass_slope": 0.8, "redshift_slope": -1, "scatter": 0.25, "error": 0.15}
-
-
-@pytest.fixture
-def mocks(monkeypatch):
-    """The brute-force code, which shares nothing with pyhier."""
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    return importlib.import_module("mocks")
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -38,7 +33,7 @@ def test_the_truth_describes_the_sample_and_the_noise_its_errors(preset):
     np.testing.assert_allclose(x.std(1) / tau, 1, atol=error)
     np.testing.assert_allclose(np.corrcoef(x)[np.triu_indices(3, 1)], rho, atol=error)
     likelihood = ShearLikelihood.from_catalog(mock.catalog, pyhier.Config())
-    chi_square = -2 * likelihood.log_prob(list(torch.tensor(x[:2, :, None])))
+    chi_square = -2 * likelihood.log_prob(Haloes.of(*torch.tensor(x[:2])))
     assert float(chi_square.mean()) == pytest.approx(8, abs=4 * error)
 
 
@@ -91,7 +86,7 @@ def profiles(mock, name="gt"):
     return mock.columns[name].reshape(len(mock.clusters["lnM"]), -1).astype(float)
 
 
-def test_all_effects_together_match_brute_force(mocks):
+def test_all_effects_together_match_brute_force():
     effects = {
         "calibration": {"shear_bias": {"mean": 0, "sd": 0.1}, "distance_bias": 0.03},
         "boost": {"amplitude": {"mean": 0.08, "sd": 0.02}},
@@ -132,7 +127,7 @@ def test_offsets_and_lensing_masses_follow_the_truth_and_not_the_prior():
     assert stats.kstest(excess, stats.norm(np.log(0.8), 0.3).cdf).pvalue > 1e-3
 
 
-def test_structure_adds_correlated_noise(mocks, tmp_path):
+def test_structure_adds_correlated_noise(tmp_path):
     effects = {"large_scale_structure": {"table": mocks.structure.write_spectrum(tmp_path)}}
     faint = {"mu": (22, 1, 0.3), "tau": (0, 0, 0), "shape_noise": 1e-9, "bins": 4}
     mock = pyhier.simulate("euclid", 4000, config={"effects": effects}, **faint)
@@ -244,6 +239,7 @@ def test_the_command_simulates_a_survey_config_with_its_richness(tmp_path, capsy
     catalog = pyhier.read_catalog(tmp_path / "mock.csv", path)
     assert (len(catalog), catalog.radius_min.shape) == (50, (50, 8))
     assert catalog.observed.min() > np.log(20)
-    config = complete(catalog, pyhier.load_config(path), True)
-    fitted = population_of(config, ShearLikelihood.from_catalog(catalog, config)).names
+    config = resolve_model(catalog, pyhier.load_config(path), True)
+    clusters = Clusters.from_catalog(catalog, config)
+    fitted = Population(config, clusters.components, clusters.shear.nuisance).names
     assert set(json.loads((tmp_path / "mock.truth.json").read_text())["parameters"]) == set(fitted)
