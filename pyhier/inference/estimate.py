@@ -10,6 +10,7 @@ from pyhier.inference.guide import Guide
 from pyhier.inference.model import LogDensity
 from pyhier.inference.nuts import Chains
 from pyhier.inference.posterior import Check, GuideSummary, Parameter
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.inference.weights import Weights, smooth
 from pyhier.marginal.placement import Placement
 from pyhier.population.population import Population
@@ -67,7 +68,9 @@ class Estimate(NamedTuple):
 
 
 @torch.no_grad()
-def try_guide(log_density: LogDensity, guide: Guide, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def try_guide(
+    log_density: LogDensity, guide: Guide | SkewedGuide, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Draws of a guide, their log density, and their log importance ratio."""
     x = guide.sample(count)
     values = torch.cat([log_density(part) for part in x.split(max(2**22 // x.shape[1], 1))])
@@ -75,13 +78,15 @@ def try_guide(log_density: LogDensity, guide: Guide, count: int) -> tuple[Tensor
 
 
 def summarise_guide(
-    guide: Guide, population: Population, log_ratio: Tensor, elbo: list[float]
+    guide: Guide | SkewedGuide, population: Population, log_ratio: Tensor, elbo: list[float]
 ) -> GuideSummary:
-    """What the Gaussian guide alone says, given the log importance ratios of some of its draws."""
+    """What the guide alone says, given the log importance ratios of some of its draws."""
     uniform = torch.quasirandom.SobolEngine(population.size, scramble=True, seed=0).draw(
         4096, dtype=torch.float64
     )
-    u = guide.loc[: population.size] + torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)) @ guide.root.T
+    if isinstance(guide, Guide):  # leave its clusters out
+        guide = SkewedGuide.gaussian(guide.loc[: population.size], guide.root)
+    u = guide.transform(torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)))
     sd, mean = torch.std_mean(population.parameters(u), 0)
     rows = zip(population.names, mean.tolist(), sd.tolist(), strict=True)
     finite = [value for value in elbo if np.isfinite(value)]

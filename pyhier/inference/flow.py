@@ -1,101 +1,120 @@
-"""A normalising flow on top of the Gaussian guide, for posteriors that are curved or have a long tail.
+"""A normalising flow on top of the guide, for posteriors that are curved or shaped like a funnel.
 
     u = guide.transform(T(eps)),    eps ~ N(0, 1)
 
-T is a stack of zuko's affine coupling layers. It starts as the identity, and Pyro's SVI fits it.
+T is zuko's masked autoregressive flow, and starts as the identity. Pyro's SVI fits it by minimising the
+spread of ln p(u, data) - ln q(u), which is zero only if q is the posterior. Over the flow's own draws, that
+has the ELBO's gradient (Richter et al. 2020). Unlike the ELBO it can be taken over any draws, so it reuses
+those that importance sampling has made, and a step costs no evaluation of the posterior.
 """
 
-from typing import NamedTuple
+import copy
+from typing import Any, NamedTuple
 
 import pyro
 import torch
 import zuko
+from pyro.infer import SVI
+from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
-from pyhier.inference.guide import Guide, log_prob_of
-from pyhier.inference.importance import ImportanceSampler
-from pyhier.inference.model import Model
-from pyhier.inference.optimisers import Adam
-from pyhier.inference.svi import Schedule, maximise_elbo
+from pyhier.inference.importance import ImportanceSampler, Sample
+from pyhier.inference.optimisers import Adam, Control
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.runtime.context import RunContext, seeded
 
-SCHEDULE = Schedule(Adam, particles=48, rate=0.008, window=20, halvings=3, most_steps=200)
-_LAYERS, _WIDTH = 4, 32
-_STEP_COST = 1.2e7  # ns for a step of SVI, apart from the density's own
-_GOOD_EFFICIENCY = 0.7  # what a flow is expected to reach
-_HEAVY_TAIL = 0.7  # a pilot's Pareto k
-
-
-class _Layers(torch.nn.Module):
-    """T, or its inverse with its log Jacobian."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        options = {"transforms": _LAYERS, "hidden_features": [_WIDTH], "activation": torch.nn.SiLU}
-        self.couplings = zuko.flows.NICE(size, randmask=True, **options).transform.double()
-        for coupling in self.couplings.transforms:
-            for parameter in coupling.hyper[-1].parameters():
-                parameter.data.zero_()
-
-    def forward(self, x: Tensor, inverse: bool) -> Tensor | tuple[Tensor, Tensor]:
-        return self.couplings().call_and_ladj(x) if inverse else self.couplings().inv(x)
+_LAYERS, _WIDTH = 3, 48
+_STEPS, _BATCH, _RATE = 200, 384, 0.012
+_COST = 1e9  # ns to fit a flow and make a new pilot, about
+_DRAW_COST = 600  # ns that a flow adds to a draw, for each parameter
+_GOOD_EFFICIENCY = 0.6  # what a flow can be expected to reach
+_COVERAGE = 0.03  # the weight of the draws' likelihood, which keeps the flow from leaving any behind
 
 
 class Flow(NamedTuple):
-    """A guide, and the layers beneath it with one vector of all their weights."""
+    """A guide, and the layers beneath it."""
 
-    guide: Guide
-    layers: _Layers
-    weights: Tensor
+    guide: SkewedGuide
+    layers: torch.nn.Module
+
+    @classmethod
+    def on(cls, guide: SkewedGuide) -> "Flow":
+        """The identity, whose hidden weights come from torch's generator."""
+        size = len(guide.loc)
+        options = {
+            "transforms": _LAYERS,
+            "hidden_features": [max(_WIDTH, 3 * size)],
+            "activation": torch.nn.SiLU,
+        }
+        layers = zuko.flows.MAF(size, **options).transform
+        for layer in layers.transforms:
+            for parameter in layer.hyper[-1].parameters():
+                parameter.data.zero_()
+        return cls(guide, layers)
 
     @property
     def loc(self) -> Tensor:
         return self.guide.loc
 
-    def _apply(self, x: Tensor, inverse: bool) -> Tensor:
-        named = dict(self.layers.named_parameters())
-        pieces = self.weights.split([parameter.numel() for parameter in named.values()])
-        weights = {name: piece.view_as(named[name]) for name, piece in zip(named, pieces, strict=True)}
-        return torch.func.functional_call(self.layers, weights, (x, inverse))
-
     def transform(self, eps: Tensor) -> Tensor:
         """Standard normals, (..., size), to draws."""
-        return self.guide.transform(self._apply(eps, inverse=False))
+        return self.guide.transform(self.layers().inv(eps.float()).double())
 
-    def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The normals that `transform` takes to x, and the log Jacobian of `transform` there."""
-        whitened, log_jacobian = self.guide.inverse(x)
-        eps, of_inverse = self._apply(whitened, inverse=True)
-        return eps, log_jacobian - of_inverse
-
-    def log_prob(self, x: Tensor) -> Tensor:
-        return log_prob_of(*self.inverse(x))
-
-    def detached(self) -> "Flow":
-        return self._replace(weights=self.weights.detach())
+    def inverse(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The normals that `transform` takes to u, and the log Jacobian of `transform` there."""
+        whitened, log_jacobian = self.guide.inverse(u)
+        eps, of_inverse = self.layers().call_and_ladj(whitened.float())
+        return eps.double(), log_jacobian - of_inverse
 
 
 def would_pay(pilot: ImportanceSampler, ess: int, draw_cost: float) -> bool:
-    """Whether the pilot's weights have a heavy tail, or a flow would save more draws than it costs to fit."""
-    if isinstance(pilot.proposal.approximation, Flow):
-        return False
-    saved = ess / pilot.efficiency - ess / _GOOD_EFFICIENCY
-    cost = SCHEDULE.most_steps * (_STEP_COST + 3 * SCHEDULE.particles * draw_cost)
-    return saved * draw_cost > cost or (pilot.weights.pareto_k > _HEAVY_TAIL and pilot.efficiency < 0.1)
+    """Whether fitting a flow, and drawing afresh from it, would reach an ESS sooner than the pilot's proposal."""
+    flow_cost = _DRAW_COST * pilot.sample.u.shape[1]
+    own_cost = draw_cost + flow_cost * isinstance(pilot.proposal.approximation, Flow)
+    afresh = _COST + ess / min(_GOOD_EFFICIENCY, 5 * pilot.efficiency) * (draw_cost + flow_cost)
+    return afresh < (ess - pilot.ess) / pilot.efficiency * own_cost
 
 
-def fit_flow(model: Model, start: Guide | Flow, context: RunContext, name: str) -> Flow:
-    """Fit a new flow on a guide by SVI, or go on fitting an earlier one."""
-    if isinstance(start, Guide):
-        with seeded(context.seed, "layers"):
-            layers = _Layers(len(start.loc))
-        start = Flow(start, layers, torch.nn.utils.parameters_to_vector(layers.parameters()).detach())
-    flow = start
+def fit_flow(start: SkewedGuide | Flow, sample: Sample, context: RunContext, name: str) -> Flow:
+    """Fit a new flow on a guide, or go on fitting an earlier one, at the draws of earlier proposals."""
+    with seeded(context.seed, "layers"):
+        flow = (
+            start._replace(layers=copy.deepcopy(start.layers)) if isinstance(start, Flow) else Flow.on(start)
+        )
 
-    def work() -> Tensor:
-        def current() -> Flow:
-            return flow._replace(weights=pyro.param("weights", flow.weights.clone()))
+    def work() -> dict[str, Any]:
+        finite = sample.log_ratio.isfinite()
+        u, log_density, log_ratio = (field[finite] for field in sample)
+        whitened, log_jacobian = flow.guide.inverse(u)
+        target = log_density + log_jacobian
+        whitened, target = whitened.float(), (target - target.median()).float()
+        # Draws that the posterior favours count more, but none so much that the rest are forgotten.
+        chances = ((log_ratio - log_ratio.quantile(0.98)).clamp(max=0) / 2).exp()
+        batches = torch.multinomial(chances, _STEPS * _BATCH, replacement=True).view(_STEPS, -1)
 
-        return maximise_elbo(model, current, SCHEDULE, context, "Fitting a flow")[0].weights  # type: ignore[attr-defined]
+        def guide(batch: Tensor) -> Tensor:
+            eps, log_jacobian = pyro.module("flow", flow.layers)().call_and_ladj(whitened[batch])
+            return log_jacobian - eps.square().sum(1) / 2
 
-    return flow._replace(weights=context.step(name, work))
+        def loss(model: Any, guide: Any, batch: Tensor) -> Tensor:
+            log_q = guide(batch)
+            misfit = model(batch) - log_q
+            return (
+                smooth_l1_loss(misfit, misfit.mean().expand_as(misfit), beta=2.0) - _COVERAGE * log_q.mean()
+            )
+
+        control = Control(_RATE)
+        with pyro.get_param_store().scope(), pyro.validation_enabled(False):
+            svi = SVI(
+                target.__getitem__, guide, PyroOptim(lambda parameters: Adam(parameters, control), {}), loss
+            )
+            for step, batch in enumerate(batches):
+                control.rate = _RATE * min((step + 1) / 20, 1) * (1 - step / _STEPS)
+                value = svi.step(batch)
+                if step % 20 == 0:
+                    context.report("Fitting a flow", step / _STEPS, {"svi/flow_loss": value})
+        return flow.layers.state_dict()
+
+    flow.layers.load_state_dict(context.step(name, work))
+    return flow

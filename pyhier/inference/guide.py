@@ -1,4 +1,4 @@
-"""The full-rank Gaussian guide. A *guide* is Pyro's word for a distribution that approximates the posterior.
+"""The full-rank Gaussian guide of the joint model. A *guide* is Pyro's word for a distribution that approximates the posterior.
 
 With the clusters sampled, they are independent given the population, and so they are in the best
 Gaussian. Its Cholesky factor is then a dense block for the population, a small block for each
@@ -25,15 +25,9 @@ class Guide(NamedTuple):
     coupling: Tensor  # (d N, P)
     blocks: Tensor  # (d, d, N), lower triangular
 
-    @classmethod
-    def of_population(cls, loc: Tensor, root: Tensor) -> "Guide":
-        return cls(loc, root, root.new_zeros(0, len(root)), root.new_zeros(0, 0, 0))
-
     def transform(self, eps: Tensor) -> Tensor:
         """Standard normals, (..., size), to draws."""
         shared, own = eps[..., : len(self.root)], eps[..., len(self.root) :]
-        if not own.shape[-1]:
-            return self.loc + shared @ self.root.T
         own = (self.blocks * own.unflatten(-1, (1, *self.blocks.shape[1:]))).sum(-2).flatten(-2)
         return self.loc + torch.cat([shared @ self.root.T, own + shared @ self.coupling.T], -1)
 

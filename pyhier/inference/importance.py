@@ -17,7 +17,6 @@ from pyhier.runtime.context import RunContext
 _PILOT = 1200
 _BATCH = 8192
 MOST_DRAWS_PER_ESS = 50  # the budget: a proposal that needs more is no good
-_MOST_ROUNDS = 12
 
 
 class Sample(NamedTuple):
@@ -77,24 +76,15 @@ class ImportanceSampler:
     def efficiency(self) -> float:
         return self.ess / len(self.sample.u)
 
-    def run(self, ess: int, *, give_up: bool = False) -> None:
-        """Draw until every parameter has this effective sample size, or the budget is spent.
+    def draw_more(self, ess: int) -> bool:
+        """Take one step towards this effective sample size for every parameter, unless it or the budget is reached.
 
-        It may ``give_up`` as soon as the budget is seen to be too small.
+        A step at most triples the sample, so that a poor proposal shows before much is spent on it.
         """
-        budget = MOST_DRAWS_PER_ESS * max(ess, 1000)
-        for _ in range(_MOST_ROUNDS):
-            done = len(self.sample.u)
-            if (
-                self.ess >= ess
-                or done >= budget
-                or (give_up and self._rounds > 1 and ess > budget * self.efficiency)
-            ):
-                break
-            wanted = min(
-                1.02 * (ess - self.ess) / self.efficiency,
-                max(4 * done, 100_000 * self.efficiency),
-                budget - done,
-            )
-            # In round numbers, so that any number of processes makes the same draws.
-            self._take(self.sample.join(self._draw(256 * math.ceil(wanted / 256))))
+        done, budget = len(self.sample.u), MOST_DRAWS_PER_ESS * max(ess, 1000)
+        if self.ess >= ess or done >= budget:
+            return False
+        wanted = min(max(1.02 * (ess - self.ess) / self.efficiency, done / 50), 2 * done, budget - done)
+        # In round numbers, so that any number of processes makes the same draws.
+        self._take(self.sample.join(self._draw(256 * math.ceil(wanted / 256))))
+        return True

@@ -1,13 +1,13 @@
 """The default route: integrate the clusters out, and infer the population alone.
 
 1. `MarginalModel` finds the mode, and makes the integrals precise about it.
-2. Pyro's SVI fits a Gaussian guide, and a flow on top of it if a pilot run shows that one is needed.
+2. Pyro's SVI fits a full-rank guide, and a flow on top of it if a pilot run shows that one is needed.
 3. Importance sampling corrects and checks that, or NUTS samples in its coordinates.
 4. The integrals' error is measured again at the final draws. If it is too large, they are refined there,
    and the draws are made afresh.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -16,15 +16,14 @@ from pyhier.config import Config
 from pyhier.inference import checks, cross_validation, flow, nuts
 from pyhier.inference.estimate import Draws, Estimate, summarise_guide, try_guide
 from pyhier.inference.flow import Flow
-from pyhier.inference.guide import Guide
 from pyhier.inference.herding import representatives
-from pyhier.inference.importance import ImportanceSampler
+from pyhier.inference.importance import ImportanceSampler, Sample
 from pyhier.inference.marginal_model import PROBES, MarginalModel
 from pyhier.inference.optimisers import GradientDescent
 from pyhier.inference.posterior import Check
 from pyhier.inference.proposal import Proposal, Tail, find_tails
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.inference.svi import Schedule, fit_guide
-from pyhier.inference.warp import Warp
 from pyhier.inference.weights import PARETO_K_LIMIT
 from pyhier.marginal import cluster_posteriors
 from pyhier.marginal.clusters import Clusters
@@ -33,14 +32,12 @@ from pyhier.population.population import Population
 from pyhier.runtime import compiling
 from pyhier.runtime.context import RunContext
 
-_MOST_ROUNDS = 4  # of drawing afresh, after a finer quadrature or a better flow
+_MOST_ROUNDS = 4  # of drawing afresh, after a finer quadrature
+_MOST_FLOWS, _MOST_TRAINING_DRAWS = 6, 20_000  # fits of the flow, and draws for it from each proposal
+_NUTS_PILOT_ESS = 300  # of the draws that set its coordinates
 _GUIDE_DRAWS = 400  # for the Pareto k of the uncorrected guide
 _LARGE = 30_000  # clusters beyond which the posterior is so nearly Gaussian that few particles serve
 _NUTS_ESS_TO_COMPILE, _PAPERS_SIZE = 300, 9  # with more parameters, even the warm-up repays a compile
-
-
-def _weighted_draws(sampler: ImportanceSampler, population: Population) -> Draws:
-    return Draws.of_weights(sampler.sample.u, sampler.sample.log_density, sampler.weights, population)
 
 
 def _run_nuts(
@@ -54,56 +51,90 @@ def _run_nuts(
     traceable = partial(model.log_density, hand_over=False) if compiled else None
     plan = nuts.Plan(150, (0.8, 0.95, 0.99), adapt_mass=False, traceable=traceable, parallel=alone)
     return nuts.sample(
-        model.log_density, Warp.fitted(pilot.u[0]), population, config.nuts, plan, config.ess, context, name
+        model.log_density,
+        SkewedGuide.of_draws(pilot.u[0]),
+        population,
+        config.nuts,
+        plan,
+        config.ess,
+        context,
+        name,
     )
 
 
+class _Sampling:
+    """Importance sampling from the guide, which moves on to a flow whenever that is needed or would pay."""
+
+    def __init__(self, model: MarginalModel, guide: SkewedGuide, context: RunContext) -> None:
+        self._model, self._context, self._pilots, self._flows = model, context, 0, 0
+        self._tails = [
+            Tail(*tail) for tail in context.step("tails", lambda: list(map(tuple, find_tails(model, guide))))
+        ]
+        self._approximation: SkewedGuide | Flow = guide
+        self._history: list[Sample] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Drop the draws so far, and make a pilot."""
+        self._pilots += 1
+        proposal = Proposal(self._approximation, self._tails)
+        self.sampler = ImportanceSampler(self._model, proposal, self._context, f"importance{self._pilots}")
+
+    def _fit_flow(self) -> None:
+        self._flows += 1
+        self._history.append(Sample(*(field[:_MOST_TRAINING_DRAWS] for field in self.sampler.sample)))
+        earlier = reduce(Sample.join, self._history)
+        self._approximation = flow.fit_flow(self._approximation, earlier, self._context, f"flow{self._flows}")
+        self.restart()
+
+    def run(self, ess: int) -> Draws:
+        """Draw until every parameter has this effective sample size with light tails, or the budget is spent."""
+        draw_cost = self._model.marginal.draw_cost()
+        while True:  # each turn spends one of the flows or some of the draws
+            can_improve = self._flows < _MOST_FLOWS
+            if can_improve and flow.would_pay(self.sampler, ess, draw_cost):
+                self._fit_flow()
+            elif not self.sampler.draw_more(ess):
+                if not can_improve or (
+                    self.sampler.weights.pareto_k <= PARETO_K_LIMIT and self.sampler.ess >= ess
+                ):
+                    return self.draws()
+                self._fit_flow()
+
+    def draws(self) -> Draws:
+        sample = self.sampler.sample
+        return Draws.of_weights(sample.u, sample.log_density, self.sampler.weights, self._model.population)
+
+
 def _sample(
-    model: MarginalModel, guide: Guide, converged: bool, config: Config, context: RunContext
+    model: MarginalModel, guide: SkewedGuide, converged: bool, config: Config, context: RunContext
 ) -> tuple[Draws, dict[str, Check], float]:
     """The posterior's draws, the sampler's checks, and the quadrature's error at those draws."""
-    population, tolerance = model.population, config.quadrature.tolerance
-    tails = [
-        Tail(*tail) for tail in context.step("tails", lambda: list(map(tuple, find_tails(model, guide))))
-    ]
-    approximation: Guide | Flow = guide
-    wanted = config.ess if config.method == "svi" else 0
+    tolerance, sampling = config.quadrature.tolerance, _Sampling(model, guide, context)
+    # Before a long run, make sure on the pilot that it will not have to be repeated.
+    if config.method == "nuts" or config.ess > 10 * sampling.sampler.ess:
+        pilot = sampling.draws()
+        if model.error(pilot.thinned(2 * PROBES)) > 0.7 * tolerance:
+            model.refine(pilot.thinned(2 * PROBES))
+            sampling.restart()
+
     stuck = False  # whether refinement has run out of steps or budget
-
     for round_ in range(_MOST_ROUNDS):
-        last = round_ == _MOST_ROUNDS - 1
-        sampler = ImportanceSampler(model, Proposal(approximation, tails), context, f"importance{round_}")
-        if not last and flow.would_pay(sampler, wanted, model.marginal.draw_cost()):
-            approximation = flow.fit_flow(model, approximation, context, f"flow{round_}")
-            sampler = ImportanceSampler(
-                model, Proposal(approximation, tails), context, f"flow-importance{round_}"
-            )
-        draws = _weighted_draws(sampler, population)
-
-        # Before a long run, make sure on the pilot that it will not have to be repeated.
-        long = config.method == "nuts" or config.ess > 10 * sampler.ess
-        if long and not (last or stuck) and model.error(draws.thinned(PROBES)) > 0.8 * tolerance:
-            stuck = model.refine(draws.thinned(3 * PROBES)) > tolerance
-            sampler = ImportanceSampler(model, sampler.proposal, context, f"refined-importance{round_}")
-
-        heavy_tail = False
         if config.method == "nuts":
-            chains = _run_nuts(model, draws, config, context, f"nuts{round_}")
-            draws, verdict = Draws.of_chains(chains, population), chains.checks
+            chains = _run_nuts(model, sampling.run(_NUTS_PILOT_ESS), config, context, f"nuts{round_}")
+            draws, verdict = Draws.of_chains(chains, model.population), chains.checks
         else:
-            sampler.run(config.ess, give_up=not last)
-            draws, k = _weighted_draws(sampler, population), sampler.weights.pareto_k
-            verdict = checks.of_importance(k, sampler.ess, config.ess, converged, sampled=False)
-            heavy_tail = k > PARETO_K_LIMIT or sampler.ess < config.ess
-
+            draws = sampling.run(config.ess)
+            sampler = sampling.sampler
+            verdict = checks.of_importance(
+                sampler.weights.pareto_k, sampler.ess, config.ess, converged, sampled=False
+            )
         error = model.error(draws.thinned(PROBES))
-        if last or not (heavy_tail or (error > tolerance and not stuck)):
+        if error <= tolerance or stuck or round_ == _MOST_ROUNDS - 1:
             break
-        if error > tolerance and not stuck:
-            # Three times as many, evenly spaced, include the draws at which the check failed.
-            stuck = model.refine(draws.thinned(3 * PROBES)) > tolerance
-        if heavy_tail:
-            approximation = flow.fit_flow(model, approximation, context, f"flow-again{round_}")
+        # Three times as many, evenly spaced, include the draws at which the check failed.
+        stuck = model.refine(draws.thinned(3 * PROBES)) > tolerance
+        sampling.restart()
     return draws, verdict, error
 
 
@@ -120,7 +151,7 @@ def fit_integrated(
         GradientDescent, 32 if count < _LARGE else 8, rate=0.4, window=8, halvings=3, most_steps=400
     )
     fitted = context.step("guide", lambda: fit_guide(model, model.laplace, schedule, context))
-    guide = Guide(*fitted["guide"])
+    guide = SkewedGuide(*fitted["guide"])
     draws, verdict, error = _sample(model, guide, fitted["converged"], config, context)
     ratios = context.step("guide-check", lambda: try_guide(model.log_density, guide, _GUIDE_DRAWS)[2])
 

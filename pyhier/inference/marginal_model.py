@@ -10,10 +10,10 @@ from torch import Tensor
 from pyhier.catalog import Catalog
 from pyhier.config import ConfigLike, load_config
 from pyhier.errors import InputError
-from pyhier.inference.guide import Guide
 from pyhier.inference.laplace import find_mode
 from pyhier.inference.model import Model, flatten
 from pyhier.inference.resolve import has_redshift, prepare_clusters, resolve_config
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.marginal.clusters import Clusters
 from pyhier.marginal.likelihood import MarginalLikelihood
 from pyhier.marginal.placement import Placement
@@ -58,7 +58,7 @@ class MarginalModel(Model):
             return [mode.peak, mode.root, *mode.placement.tensors()]
 
         peak, root, *placement = context.step("mode", search)
-        self.laplace = Guide.of_population(peak, root)
+        self.laplace = SkewedGuide.gaussian(peak, root)
         self.initial_values = {site: value[0] for site, value in population.constrain(peak[None])[0].items()}
 
         context.report("Integrating the clusters")

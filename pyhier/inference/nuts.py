@@ -14,7 +14,7 @@ from pyhier.inference.chain import STATISTICS, advance, potential_and_gradient
 from pyhier.inference.guide import Guide
 from pyhier.inference.model import LogDensity
 from pyhier.inference.posterior import Check
-from pyhier.inference.warp import Warp
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext, seeded
 from pyhier.runtime.workers import single_threaded, worker_count, workers
@@ -52,7 +52,7 @@ def _diagnose(values: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _assemble(
-    blocks: list[Any], guide: Guide | Warp, population: Population, config: NutsConfig, ess: int
+    blocks: list[Any], guide: Guide | SkewedGuide, population: Population, config: NutsConfig, ess: int
 ) -> Chains:
     x, records = (
         torch.cat([torch.stack([chain[i] for chain in block]) for block in blocks], 1) for i in (1, 2)
@@ -96,7 +96,7 @@ def _as_tensors(value: Any) -> Any:
 
 def sample(
     log_density: LogDensity,
-    guide: Guide | Warp,
+    guide: Guide | SkewedGuide,
     population: Population,
     config: NutsConfig,
     plan: Plan,

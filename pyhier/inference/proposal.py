@@ -6,22 +6,32 @@ where the data have stopped changing: no mass is too small for a faint cluster, 
 walks out along every coordinate to look, and each tail that it finds joins the proposal.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyhier.inference.guide import Guide
 from pyhier.inference.model import Model
-from pyhier.inference.svi import Approximation
+from pyhier.inference.skewed_guide import SkewedGuide
 
 # The guide's own draws: nearly normal ones, and a share of wide ones that keep the weights bounded.
 _CORE_FREEDOM, _WIDE_FREEDOM, _WIDE_SHARE, _WIDE_SCALE = 40.0, 5.0, 0.15, 1.15
 
 _FIRST_STEP, _MOST_STEPS = 5.0, 16  # a walk's first step in the guide's sd; each is sqrt(2) times the last
 _MATTERS = 1e-3  # a tail that adds this share to any parameter's variance joins the proposal
-_FAR = 8.0  # sd; a tail that lies further out has a shape of its own
+_FAR = 8.0  # sd; the guide's own wide draws reach any tail that is nearer
+
+
+class Approximation(Protocol):
+    """A transform of standard normals: the guide, or a flow on top of it."""
+
+    @property
+    def loc(self) -> Tensor: ...
+
+    def transform(self, eps: Tensor) -> Tensor: ...
+
+    def inverse(self, u: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 class Tail(NamedTuple):
@@ -89,9 +99,9 @@ def _moments(offsets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def find_tails(model: Model, guide: Guide) -> list[Tail]:
+def find_tails(model: Model, guide: SkewedGuide) -> list[Tail]:
     """The tails, beyond the reach of a guide, that hold enough mass to change a parameter's variance."""
-    population, sd = model.population, guide.root.norm(dim=1)
+    population, sd = model.population, guide.sd
     # A plateau's share of a variance goes as its height times the cube of its length, which the prior sets.
     lengths = (3 * population.coordinate_widths() / sd).clamp(min=_FIRST_STEP)
     offsets, heights = _walk(
@@ -110,17 +120,19 @@ def find_tails(model: Model, guide: Guide) -> list[Tail]:
     tails = []
     for side, j in (added > _MATTERS / 10).nonzero().tolist():
         weights = mass[:, side, j] * distance[:, side, j]  # between the mass, and its share of the variance
-        loc, scale, gain = guide.loc.clone(), 1.2 * sd, 1.0
+        if _moments(distance[:, side, j], weights)[0] < _FAR:
+            continue
+        # The other coordinates are free of the data out there, and may spread as far as their priors let them.
         shift, width = _moments(offsets[:, side, j], weights)
-        if _moments(distance[:, side, j], weights)[0] > _FAR:
-            # The other coordinates are free of the data out there, and may spread as far as their priors let them.
-            loc[j] += shift
-            around, drops = _walk(model, loc, sd / 2, torch.full_like(sd, 6.0))
-            means, widths = _moments(around.flatten(0, 1), (drops.exp() * around.abs()).flatten(0, 1))
-            means[j], widths[j] = -shift, sd[j]
-            loc, scale = loc + means, torch.maximum(widths, sd)
-            gain = float((scale / sd).prod())
-        loc[j], scale[j] = guide.loc[j] + shift, torch.maximum(width, shift.abs() / 3)
-        if (importance := gain * (added[side, j] + mass[:, side, j].sum())) > _MATTERS:
-            tails.append(Tail((importance / (1 + importance)).clamp(min=0.01), loc, scale))
+        there = guide.loc + shift * (torch.arange(len(sd)) == j)
+        around, drops = _walk(model, there, sd / 2, torch.full_like(sd, 6.0))
+        means, widths = _moments(around.flatten(0, 1), (drops.exp() * around.abs()).flatten(0, 1))
+        means[j], widths[j] = 0.0, sd[j]
+        scale = torch.fmax(widths, sd)
+        importance = (added[side, j] + mass[:, side, j].sum()) * (scale / sd).prod()
+        scale[j] = torch.maximum(width, shift.abs() / 3)
+        if importance > _MATTERS:
+            tails.append(
+                Tail((importance / (1 + importance)).clamp(min=0.02), there + means.nan_to_num(), scale)
+            )
     return tails

@@ -8,8 +8,7 @@ ln q on the guide's parameters, whose gradient has mean zero, is left out (Roede
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeVar
 
 import pyro
 import pyro.distributions as dist
@@ -21,22 +20,10 @@ from torch import Tensor
 from pyhier.inference.guide import Guide
 from pyhier.inference.model import Model
 from pyhier.inference.optimisers import Control, GradientDescent
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.runtime.context import RunContext
 
-
-class Approximation(Protocol):
-    """A transform of standard normals: the Gaussian guide, or a flow on top of it."""
-
-    @property
-    def loc(self) -> Tensor: ...
-
-    def transform(self, eps: Tensor) -> Tensor: ...
-
-    def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
-
-    def log_prob(self, x: Tensor) -> Tensor: ...
-
-    def detached(self) -> "Approximation": ...
+AnyGuide = TypeVar("AnyGuide", Guide, SkewedGuide)
 
 
 class Schedule(NamedTuple):
@@ -52,7 +39,7 @@ class Schedule(NamedTuple):
 
 def _noise(window: Tensor) -> float:
     """How far the median ELBO of a window can move by chance."""
-    spread = 1.5 * float((window - window.median()).abs().median())
+    spread = 3 * float((window - window.median()).abs().median())
     return max(0.01, spread / math.sqrt(len(window)))
 
 
@@ -68,10 +55,12 @@ def has_converged(elbo: list[float], window: int) -> bool:
     )
 
 
-def maximise_elbo(
-    model: Model, current: Callable[[], Approximation], schedule: Schedule, context: RunContext, stage: str
-) -> tuple[Approximation, list[float]]:
-    """Run SVI on the `pyro.param`s that ``current`` reads. Returns the result, and the ELBO at each step."""
+def fit_guide(model: Model, start: AnyGuide, schedule: Schedule, context: RunContext) -> dict[str, Any]:
+    """Maximise the ELBO. Returns ``guide`` (as a tuple), the ``elbo`` of each step, and ``converged``."""
+
+    def current() -> AnyGuide:
+        return start.adjusted(*(pyro.param(name, torch.zeros_like(x)) for name, x in start._asdict().items()))
+
     shape = (schedule.particles, *[1] * model.plates)
 
     def guide() -> None:
@@ -95,16 +84,18 @@ def maximise_elbo(
             if context.callback is not None and len(elbo) % math.ceil(window / 10) == 0:
                 scalars = {"svi/elbo": elbo[-1], "svi/gradient_norm": math.sqrt(control.squared_norm)}
                 share = max(halvings / schedule.halvings, len(elbo) / schedule.most_steps)
-                context.report(stage, share, scalars | _moments(model, current().detached()))
+                context.report("Fitting the guide", share, scalars | _moments(model, current().detached()))
             if len(elbo) % window == 0 and len(elbo) > window:
                 before, now = torch.tensor(elbo[-2 * window :], dtype=torch.float64).view(2, -1)
                 if now.median() - before.median() < _noise(now):
                     halvings, control.rate = halvings + 1, control.rate / 2
-        return current().detached(), elbo
+        fitted = tuple(current().detached())
+    converged = halvings == schedule.halvings and has_converged(elbo, window)
+    return {"guide": fitted, "elbo": elbo, "converged": converged}
 
 
 @torch.no_grad()
-def _moments(model: Model, q: Approximation) -> dict[str, float]:
+def _moments(model: Model, q: Guide | SkewedGuide) -> dict[str, float]:
     """The guide's mean and sd of each reported parameter, to first order."""
     population = model.population
     arms = torch.eye(population.size, len(q.loc), dtype=torch.float64)
@@ -115,14 +106,3 @@ def _moments(model: Model, q: Approximation) -> dict[str, float]:
         for kind, row in moments.items()
         for n, x in zip(population.names, row.tolist(), strict=True)
     }
-
-
-def fit_guide(model: Model, start: Guide, schedule: Schedule, context: RunContext) -> dict[str, Any]:
-    """Fit the Gaussian guide. Returns ``guide`` (as a tuple), the ``elbo`` of each step, and ``converged``."""
-
-    def current() -> Guide:
-        return start.adjusted(*(pyro.param(n, torch.zeros_like(x)) for n, x in start._asdict().items()))
-
-    guide, elbo = maximise_elbo(model, current, schedule, context, "Fitting the guide")
-    converged = len(elbo) < schedule.most_steps and has_converged(elbo, schedule.window)
-    return {"guide": tuple(guide), "elbo": elbo, "converged": converged}  # type: ignore[arg-type]

@@ -47,11 +47,13 @@ class ClosedTerms:
         if clusters.cut is not None:
             self._points = describe_clusters(clusters.measurements, clusters.cut)
             self._mass_nodes = MASS_NODES
-            self._compress(_FIRST_HALVINGS)
+            self._halvings = _FIRST_HALVINGS
+            self._few, self._weights = self._compress(self._halvings)
 
-    def _compress(self, halvings: int) -> None:
+    def _compress(self, halvings: int) -> tuple[Tensor, Tensor]:
+        """Points that stand for all the clusters, (4, few), and how many each stands for."""
         points = self._points.cpu()
-        self._halvings, few, weights = halvings, points, torch.ones_like(points[0])
+        few, weights = points, torch.ones_like(points[0])
         varies = (points.std(1, correction=0) > 1e-4).nonzero()[:, 0]
         each = 2 * len(varies)
         if not each:
@@ -61,7 +63,7 @@ class ClosedTerms:
             few = points.mean(1, keepdim=True).repeat(1, each * len(cells))
             few[varies] = torch.cat([_sigma_points(cell) for cell in cells], 1)
             weights = points.new_tensor([cell.shape[1] / each for cell in cells]).repeat_interleave(each)
-        self._few, self._weights = few.to(self._points.device), weights.to(self._points.device)
+        return few.to(self._points.device), weights.to(self._points.device)
 
     def _log_selection(self, draws: PopulationDraws, points: Tensor, finer: int = 1) -> Tensor:
         cut, mass_function = self._clusters.cut, self._clusters.mass_function
@@ -94,7 +96,7 @@ class ClosedTerms:
         return value
 
     def errors(self, probes: PopulationDraws) -> Iterator[Error]:
-        """Those of the sum of the selection: against every cluster's own term, and against finer nodes."""
+        """Those of the sum of the selection: against 16 times as many cells, and against finer nodes."""
         if self._clusters.cut is None:
             return
         found = self._weights @ self._log_selection(probes, self._few)
@@ -104,9 +106,15 @@ class ClosedTerms:
         def more_nodes(_: Tensor) -> None:
             self._mass_nodes *= 2
 
-        exact = self._log_selection(probes, self._points).sum(0)
-        more_cells = Remedy("more cells", doubling, lambda _: self._compress(self._halvings + 1), keeps=0.3)
-        yield Error("the selection's cells", (exact - found)[None], [more_cells])
+        def more_cells(_: Tensor) -> None:
+            self._halvings += 1
+            self._few, self._weights = self._compress(self._halvings)
+
+        points, weights = self._compress(self._halvings + 4)
+        finer = weights @ self._log_selection(probes, points)
+        yield Error(
+            "the selection's cells", (finer - found)[None], [Remedy("more cells", doubling, more_cells, 0.3)]
+        )
         if self._clusters.mass_function:
             finer = self._weights @ self._log_selection(probes, self._few, finer=2)
             yield Error(

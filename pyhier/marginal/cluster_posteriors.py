@@ -145,7 +145,8 @@ def tabulate(clusters: Clusters, nodes: WeightedNodes, weights: Tensor) -> Tenso
 def log_factors(clusters: Clusters, x: list[Tensor], nuisance: Tensor) -> tuple[Tensor, Tensor | None]:
     """`Clusters.log_factor` at points (K, S, n), each under its own draw, and the log of being centred."""
     shape = x[0].shape
-    if len(nuisance):  # each pair of a draw and a cluster is then a cluster of its own
+    # Each pair of a draw and a cluster can be a cluster of its own. Operations along few clusters are slow.
+    if len(nuisance) or shape[2] < _BLOCK:
         clusters = clusters.select(torch.arange(shape[2], device=clusters.device).repeat(shape[1]))
         clusters = clusters.at(nuisance.repeat_interleave(shape[2], -1))
     x = [value.reshape(1, -1, len(clusters)) for value in x]

@@ -23,8 +23,8 @@ from pyhier.population.gaussian import Gaussian, identity
 from pyhier.runtime.chunks import in_chunks
 
 # The range of a stand-in: how far the log integral may fall from where it was matched, and the largest mean
-# wiggle. The rule's error is then about 1% at most.
-_DEEPEST, _ROUGHEST = 8.0, 0.35
+# wiggle. The rule's error is then a few per cent at most.
+_DEEPEST, _ROUGHEST = 8.0, 0.6
 _NEGLIGIBLE = 12.0  # a part of a mixture this far below another, in ln Z, need not be right
 
 _LEVELS = (1, 2, 1, 2, 3, 2, 3, 4, 3, 4, 5)  # of the moving frames, round by round: the budget

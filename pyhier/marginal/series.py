@@ -52,6 +52,10 @@ class Series:
         self.expansion = Expansion(clusters, old.reference, generations, old.grid.of_order(order), old.focus)
         place = {key: i for i, key in enumerate(map(tuple, self.expansion.keys.T.tolist()))}
         self._short_terms = self.rows.new_tensor([place[tuple(key)] for key in self._short.keys.T.tolist()])
+        last = (self.expansion.generation == generations) & (self.expansion.order == 0)
+        self._of_population = last.nonzero()[:, 0].to(
+            self.rows.device
+        )  # the last terms in the population alone
         self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
         self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
         self._average(torch.ones_like(self.rows, dtype=torch.bool))
@@ -71,7 +75,7 @@ class Series:
 
     def _give_up(self, chosen: Tensor) -> None:
         leaving, kept = self.rows[chosen], ~chosen
-        self._fallback.assign(leaving, torch.full_like(leaving, FIRST_LEVEL))
+        self._fallback.assign(leaving, self._workspace.levels[leaving] - 1)
         self.rows, self._averages, self._log_reference = (
             x[kept] for x in (self.rows, self._averages, self._log_reference)
         )
@@ -91,7 +95,7 @@ class Series:
 
     def _far(self, coefficients: Tensor) -> Tensor:
         """Flags for the draws whose terms grow so much that small last ones could only be chance, (S,)."""
-        return coefficients.detach()[:, self.expansion.last].abs().amax((0, 1)) > 1
+        return coefficients.detach()[0, self._of_population].abs().amax(0) > 1
 
     def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
         def tiles(some: slice) -> Iterator[Tile]:
@@ -141,9 +145,9 @@ class Series:
 
         now = self._cost(generations, order, levels)[1]
         handing_over = (
-            2 * workspace.expected_draws * outside.double().mean(1) * workspace.direct_cost(self.rows, levels)
+            workspace.expected_draws * outside.double().mean(1) * workspace.direct_cost(self.rows, levels)
         )
-        elsewhere = self._fallback.cost(self.rows, torch.full_like(levels, FIRST_LEVEL))
+        elsewhere = self._fallback.cost(self.rows, levels - 1)
         leave = Remedy("fewer clusters on the series", elsewhere - now - handing_over, self._give_up)
 
         def longer(name: str, generations: int, order: int, keeps: Tensor) -> list[Remedy]:

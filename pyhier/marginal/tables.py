@@ -39,7 +39,7 @@ def can_tabulate(clusters: Clusters) -> bool:
 
 
 def _side(level: int) -> int:
-    return min(9 * ORDERS[level], _MOST_SIDE)
+    return min(12 * ORDERS[level], _MOST_SIDE)
 
 
 class _Table(NamedTuple):
@@ -146,7 +146,7 @@ class Tables(Quadrature):
     def cost(self, rows: Tensor, levels: Tensor) -> Tensor:
         workspace, parts = self.workspace, len(self._covered.log_weights)
         reading = workspace.expected_draws * parts * (150 + 7 * workspace.nodes(levels))
-        return reading + 81 * workspace.direct_cost(rows, levels)
+        return reading + 144 * workspace.direct_cost(rows, levels)
 
     def assign(self, rows: Tensor, levels: Tensor) -> None:
         super().assign(rows, levels)

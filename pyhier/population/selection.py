@@ -50,17 +50,26 @@ def _under_mass_function(
     with torch.no_grad():
         width = (sd / slope.abs()).clamp(max=3)
         centre = (pivot.ln_mass - margin / slope - width**2).nan_to_num(low).clamp(low, high)
+        # Draws that are close together share their nodes, and so the costly part of the integrand.
+        shared = centre.shape[-1] > 1 and bool(
+            ((centre.amax(-1) - centre.amin(-1)) < 4 * width.amin(-1)).all()
+        )
+        if shared:
+            centre, width = centre.mean(-1, keepdim=True), width.amin(-1, keepdim=True)
         start, stop = (((end - centre) / (2 * width)).asinh() for end in (low, high))
         nodes, weights = _legendre(count, centre.device)
         t = start + (stop - start) * nodes
-        ln_mass = centre + 2 * width * t.sinh()
-        gaussian = ((ln_mass - pivot.ln_mass) / pivot.width) ** 2 / -2 - math.log(
-            pivot.width * (2 * math.pi) ** 0.5
+        from_pivot = centre - pivot.ln_mass + 2 * width * t.sinh()
+        log_weights = (
+            weights * (stop - start) * 2 * width * t.cosh() / (pivot.width * math.sqrt(2 * math.pi))
+        ).log()
+        log_weights += (
+            function.log_factor(pivot.ln_mass + from_pivot, ln1pz) - (from_pivot / pivot.width) ** 2 / 2
         )
-        log_weights = (weights * (stop - start) * 2 * width * t.cosh()).log()
-        log_weights += gaussian + function.log_factor(ln_mass, ln1pz)
-    passes = torch.special.log_ndtr((margin + slope * (ln_mass - pivot.ln_mass)) / sd)
-    return (log_weights + passes).logsumexp(0)
+    distance = torch.addcmul(margin / sd, slope / sd, from_pivot)
+    if not shared or bool((centre >= high).any()):
+        return (log_weights + torch.special.log_ndtr(distance)).logsumexp(0)
+    return (log_weights.exp() * torch.special.erfc(distance / -math.sqrt(2))).sum(0).log() - math.log(2)
 
 
 def log_selection(
