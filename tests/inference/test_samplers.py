@@ -11,14 +11,14 @@ from scipy import stats
 from pyhier.config import NutsConfig
 from pyhier.inference import nuts
 from pyhier.inference.flow import fit_flow
-from pyhier.inference.guide import Guide
+from pyhier.inference.guide import Guide, log_prob_of
 from pyhier.inference.herding import herd
 from pyhier.inference.importance import ImportanceSampler
 from pyhier.inference.model import Model
 from pyhier.inference.optimisers import Adam, GradientDescent
-from pyhier.inference.proposal import Proposal, Tail, find_tails
+from pyhier.inference.proposal import Proposal, Tail
+from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.inference.svi import Schedule, fit_guide, has_converged
-from pyhier.inference.warp import Warp
 from pyhier.inference.weights import smooth
 from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext, seeded
@@ -28,7 +28,7 @@ POPULATION = Population(Specification())
 # With no data the posterior is the prior, whose moments are known.
 MEAN = np.array([32, 1, 0.3] + [2 / 3] * 3 + [0] * 3)
 SD = np.array([1] * 3 + [2**0.5 / 3] * 3 + [22**-0.5] * 3)
-ROUGH = Guide.of_population(POPULATION.prior_mean(), 0.6 * torch.eye(9, dtype=torch.float64))
+ROUGH = SkewedGuide.gaussian(POPULATION.prior_mean(), 0.6 * torch.eye(9, dtype=torch.float64))
 
 
 class Density(Model):
@@ -55,12 +55,13 @@ def banana(x):
 
 @pytest.fixture(scope="module")
 def on_a_banana():
-    """The Gaussian guide that SVI fits to it, and the flow on top of that."""
-    model, start = Density(banana, 2), Guide.of_population(torch.zeros(2).double(), torch.eye(2).double())
+    """The guide that SVI fits to it, and the flow on top of that."""
+    model, start = Density(banana, 2), SkewedGuide.gaussian(torch.zeros(2).double(), torch.eye(2).double())
     schedule = Schedule(GradientDescent, particles=256, rate=0.4, window=8, halvings=4, most_steps=200)
     with seeded(0, "test"):
-        guide = Guide(*fit_guide(model, start, schedule, RunContext())["guide"])
-    return guide, fit_flow(model, guide, RunContext(), "test")
+        guide = SkewedGuide(*fit_guide(model, start, schedule, RunContext())["guide"])
+    pilot = ImportanceSampler(model, Proposal(guide, []), RunContext(), "test")
+    return guide, fit_flow(guide, pilot.sample, RunContext(), "test")
 
 
 @pytest.mark.parametrize("width", [1.1, 1.6, 3.0])
@@ -79,7 +80,7 @@ def test_degenerate_weights_get_a_verdict_and_no_exception():
 
 def test_the_proposal_draws_from_its_own_density():
     root = torch.tensor([[1.0, 0], [0.5, 2]], dtype=torch.float64)
-    proposal = Proposal(Guide.of_population(root.new_tensor([1, -2]), root), [])
+    proposal = Proposal(SkewedGuide.gaussian(root.new_tensor([1, -2]), root), [])
     with seeded(0, "test"):
         x = proposal.sample(100_000)
     target = stats.multivariate_normal([1, -2], root @ root.T)
@@ -97,18 +98,23 @@ def test_so_does_a_proposal_with_a_flow_and_a_tail(on_a_banana):
         assert ratios.mean() == pytest.approx(1, abs=4 * stats.sem(ratios)) and stats.sem(ratios) < 0.005
 
 
-def test_a_flow_draws_from_its_own_density(on_a_banana):
-    flow = on_a_banana[1]
-    for eps in torch.tensor(np.random.default_rng(0).normal(size=(5, 2))):
-        jacobian = torch.autograd.functional.jacobian(flow.transform, eps)
-        expected = stats.norm.logpdf(eps).sum() - float(jacobian.slogdet()[1])
-        assert float(flow.log_prob(flow.transform(eps[None]))) == pytest.approx(expected)
+def test_a_skewed_guide_and_a_flow_draw_from_their_own_densities(on_a_banana):
+    for q in on_a_banana:
+        for eps in torch.tensor(np.random.default_rng(0).normal(size=(5, 2))):
+            jacobian = torch.autograd.functional.jacobian(q.transform, eps)
+            expected = stats.norm.logpdf(eps).sum() - float(jacobian.slogdet()[1])
+            found = log_prob_of(*q.inverse(q.transform(eps[None]))).detach()
+            assert float(found) == pytest.approx(expected, abs=1e-4)  # the flow is in float32
 
 
-def test_a_flow_beats_the_gaussian_guide_on_a_banana(on_a_banana):
-    eps = torch.tensor(np.random.default_rng(0).normal(size=(20_000, 2)))
-    of_guide, of_flow = (float((q.log_prob(x := q.transform(eps)) - banana(x)).mean()) for q in on_a_banana)
-    assert 0 < of_flow < of_guide / 2  # Kullback-Leibler divergences
+@torch.no_grad()
+def test_a_flow_beats_the_guide_on_a_banana(on_a_banana):
+    def divergence(q):
+        x = q.transform(torch.tensor(np.random.default_rng(0).normal(size=(20_000, 2))))
+        return (log_prob_of(*q.inverse(x)) - banana(x)).mean()
+
+    guide, flow = on_a_banana
+    assert divergence(flow) < divergence(guide) / 2
 
 
 @pytest.mark.parametrize(("slope", "converged"), [(-0.1, False), (0.1, False), (0.0, True)])
@@ -150,11 +156,11 @@ def test_a_cliff_does_not_throw_the_guide():
     def log_density(x):
         return -x.square().sum(1) / 2 - 1e4 * (x.square().sum(1) - 22).clamp(min=0) ** 2
 
-    start = Guide.of_population(torch.zeros(9).double(), torch.eye(9).double())
+    start = SkewedGuide.gaussian(torch.zeros(9).double(), torch.eye(9).double())
     schedule = Schedule(GradientDescent, particles=32, rate=0.4, window=8, halvings=3, most_steps=200)
     for seed in range(3):
         with seeded(seed, "test"):
-            guide = Guide(*fit_guide(Density(log_density, 9), start, schedule, RunContext())["guide"])
+            guide = SkewedGuide(*fit_guide(Density(log_density, 9), start, schedule, RunContext())["guide"])
         assert guide.loc.abs().max() < 0.3 and (guide.root.norm(dim=1) - 1).abs().max() < 0.3
 
 
@@ -167,10 +173,11 @@ def test_herded_draws_have_the_moments_of_all():
 
 def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
     model, pulls = Density(POPULATION.log_prior, 9), []
-    proposal = Proposal(ROUGH, find_tails(model, ROUGH))
+    proposal = Proposal(ROUGH, [])
     for seed in range(6):
         sampler = ImportanceSampler(model, proposal, RunContext(seed), "test")
-        sampler.run(5000)
+        while sampler.draw_more(5000):
+            pass
         mean, sd, ess = (x.numpy() for x in sampler.weights.moments(POPULATION.parameters(sampler.sample.u)))
         assert ess.min() >= 5000 and sampler.weights.pareto_k < 0.7
         np.testing.assert_allclose(sd, SD, rtol=0.05)
@@ -191,8 +198,8 @@ def normal(u):
 
 def test_nuts_samples_the_prior():
     with seeded(0, "test"):
-        warp = Warp.fitted(POPULATION.sample_prior(500))
-    chains = run_nuts(POPULATION.log_prior, ess=2000, guide=warp)
+        skewed = SkewedGuide.of_draws(POPULATION.sample_prior(500))
+    chains = run_nuts(POPULATION.log_prior, ess=2000, guide=skewed)
     values = POPULATION.parameters(chains.x).flatten(0, 1).numpy()
     assert all(check.passed for check in chains.checks.values())
     assert chains.x.shape[0] == 4

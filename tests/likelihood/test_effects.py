@@ -111,7 +111,7 @@ def test_miscentring_mixes_likelihoods(name, offsets):
 
     centred = 0.7 * likelihood(exact(RADIUS))
     displaced = 0.3 * integrate.trapezoid(likelihood(exact(RADIUS, grid[:, None])) * offsets.pdf(grid), grid)
-    whole, share = build(config=config, gt=data).at_level(7).log_prob_and_centred(point()).exp().ravel()
+    whole, share = build(config=config, gt=data).at_level(10).log_prob_and_centred(point()).exp().ravel()
     np.testing.assert_allclose([whole, whole * share], [centred + displaced, centred], rtol=2e-3)
     known = build(config=config, gt=data, offset_mpc=0.3).log_prob(point()).exp()
     assert float(known) == pytest.approx(likelihood(exact(RADIUS, 0.3)), rel=1e-3)

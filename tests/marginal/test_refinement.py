@@ -30,7 +30,7 @@ def test_a_cluster_that_converges_slowly_does_not_hide_in_the_sample():
 
 
 def refine(costs, budget):
-    """An error of 1, which each remedy halves, towards 0.1. Returns the remedies taken, the error and the budget."""
+    """An error of 1, which each remedy halves, towards 0.1: the remedies taken, the error and the budget."""
     taken = []
 
     def measure():

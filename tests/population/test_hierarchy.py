@@ -252,7 +252,7 @@ def test_the_selection_of_many_clusters_is_summed_over_few_points():
 
 
 def under_a_mass_function(partials):
-    """ln P_i as a function of the points and nodes, and the points, at coordinates of richness's tie to mass."""
+    """ln P_i as a function of points and nodes, and the clusters' points, for ties of richness to mass."""
     *_, clusters, population = model("mass_function", 30)
     u, place = population.prior_mean().repeat(len(partials), 1), population.coordinates.index
     u[:, place("tau_lnrichness")], u[:, place("partial_rho_lnrichness_lnM")] = -0.5, torch.tensor(partials)

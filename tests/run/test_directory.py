@@ -153,7 +153,7 @@ def test_a_run_stored_in_each_format_opens_whole(number):
 
 
 def test_a_stored_run_with_extensions_gives_back_its_populations():
-    """A mixture, a selection on richness, and a fitted calibration and lensing mass, as version 0.2 wrote them."""
+    """A mixture, a selection on richness, and a fitted calibration and lensing mass."""
     posterior = pyhier.load(Path(__file__).with_name("format_1_extended"))
     assert len(posterior.catalog) == 12 and engine.population_of(posterior).names == list(
         posterior.parameters
