@@ -30,6 +30,7 @@ from pyhier.likelihood.bins import Bins
 from pyhier.likelihood.geometry import Lens
 
 _LN_RANGE = 30.0  # products of two numbers within e^+-30 stay finite in float32
+_LN_LARGEST_INVERSE_SCALE = 20.0  # its square must leave room for the gradient beside a pole
 
 
 class Haloes(NamedTuple):
@@ -64,7 +65,7 @@ def ln_scale_radius(haloes: Haloes, lens: Lens) -> Tensor:
 
 def centred_shapes(profile: Profile, ln_radius: Tensor, ln_scale: Tensor, expansion: Tensor) -> list[Tensor]:
     """f and g about the halo's centre, times 1 + 1 / r_s^2, which keeps them in range for any r_s."""
-    inverse_scale = (-ln_scale).clamp(-_LN_RANGE, _LN_RANGE).exp()
+    inverse_scale = (-ln_scale).clamp(-_LN_RANGE, _LN_LARGEST_INVERSE_SCALE).exp()
     if isinstance(profile, NFW):
         shapes = nfw.profile(ln_radius.exp() * inverse_scale, ln_radius - ln_scale, expansion)
     else:
