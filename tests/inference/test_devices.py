@@ -47,6 +47,9 @@ class PretendGpu(TorchFunctionMode):
         if name == "grad":
             gradients = function(*args, **kwargs)
             return tuple(placed(g, on_gpu(x)) for g, x in zip(gradients, tree_leaves(args[1]), strict=True))
+        if name == "to" and len(tensors) == 2:  # to the dtype and device of another tensor
+            moved = function(*args, **kwargs)
+            return placed(moved.view_as(moved), on_gpu(tensors[1]))
         if targets or name == "cpu":
             moved = function(*args, **kwargs)
             return placed(moved.view_as(moved), bool(targets) and str(targets[0]) != "cpu")

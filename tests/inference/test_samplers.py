@@ -1,5 +1,7 @@
 """The guide, importance sampling and NUTS, on densities whose answers are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -13,7 +15,8 @@ from pyhier.inference import nuts
 from pyhier.inference.flow import fit_flow
 from pyhier.inference.guide import Guide, log_prob_of
 from pyhier.inference.herding import herd
-from pyhier.inference.importance import ImportanceSampler
+from pyhier.inference.importance import Sample
+from pyhier.inference.integrated import _Sampling
 from pyhier.inference.model import Model
 from pyhier.inference.optimisers import Adam, GradientDescent
 from pyhier.inference.proposal import Proposal, Tail
@@ -60,8 +63,11 @@ def on_a_banana():
     schedule = Schedule(GradientDescent, particles=256, rate=0.4, window=8, halvings=4, most_steps=200)
     with seeded(0, "test"):
         guide = SkewedGuide(*fit_guide(model, start, schedule, RunContext())["guide"])
-    pilot = ImportanceSampler(model, Proposal(guide, []), RunContext(), "test")
-    return guide, fit_flow(guide, pilot.sample, RunContext(), "test")
+        proposal = Proposal(guide, [])
+        x = proposal.sample(1200)
+    return guide, fit_flow(
+        guide, Sample(x, banana(x), banana(x) - proposal.log_prob(x)), RunContext(), "test"
+    )
 
 
 @pytest.mark.parametrize("width", [1.1, 1.6, 3.0])
@@ -173,11 +179,11 @@ def test_herded_draws_have_the_moments_of_all():
 
 def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
     model, pulls = Density(POPULATION.log_prior, 9), []
-    proposal = Proposal(ROUGH, [])
+    model.marginal = SimpleNamespace(draw_cost=lambda: 5000)
     for seed in range(6):
-        sampler = ImportanceSampler(model, proposal, RunContext(seed), "test")
-        while sampler.draw_more(5000):
-            pass
+        sampling = _Sampling(model, ROUGH, RunContext(seed))
+        sampling.run(5000)
+        sampler = sampling.sampler
         mean, sd, ess = (x.numpy() for x in sampler.weights.moments(POPULATION.parameters(sampler.sample.u)))
         assert ess.min() >= 5000 and sampler.weights.pareto_k < 0.7
         np.testing.assert_allclose(sd, SD, rtol=0.05)
