@@ -31,6 +31,8 @@ from pyhier.likelihood.geometry import Lens
 
 _LN_RANGE = 30.0  # products of two numbers within e^+-30 stay finite in float32
 _LN_LARGEST_INVERSE_SCALE = 20.0  # its square must leave room for the gradient beside a pole
+# torch.compile takes a float for a symbol, and then fails on its logarithm.
+_LN_SPHERE, _LN_TWO_PI = math.log(4 / 3 * math.pi * nfw.OVERDENSITY), math.log(2 * math.pi)
 
 
 class Haloes(NamedTuple):
@@ -60,7 +62,7 @@ class Signal(NamedTuple):
 
 def ln_scale_radius(haloes: Haloes, lens: Lens) -> Tensor:
     """ln r_s, from M = (4 pi / 3) 200 density (c r_s)^3."""
-    return haloes.ln_size - (lens.ln_density + math.log(4 / 3 * math.pi * nfw.OVERDENSITY)) / 3
+    return haloes.ln_size - (lens.ln_density + _LN_SPHERE) / 3
 
 
 def centred_shapes(profile: Profile, ln_radius: Tensor, ln_scale: Tensor, expansion: Tensor) -> list[Tensor]:
@@ -91,7 +93,7 @@ def signal(
 
     # The last term takes back the factor that the shapes were given.
     ln_inverse = projection.ln_enclosed(profile, haloes.ln_c) - haloes.ln_mass
-    ln_inverse = ln_inverse + (lens.ln_critical + math.log(2 * math.pi) + softplus(2 * ln_scale))
+    ln_inverse = ln_inverse + (lens.ln_critical + _LN_TWO_PI + softplus(2 * ln_scale))
     inverse_amplitude = ln_inverse.clamp(-_LN_RANGE, _LN_RANGE).exp()
     return Signal(beta * g, beta * by_bin(bins.kappa_ratio) * f, inverse_amplitude)
 

@@ -30,6 +30,8 @@ from pyhier.specification import Specification
 if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
+_NFW = NFW()  # made here, because torch.compile cannot trace the making of one
+
 
 def _centred_nfw(expansion: Tensor, ln_mass: Tensor, ln_size: Tensor, *fields: Tensor) -> tuple[Tensor, ...]:
     """The forward model for centred NFW haloes with independent errors, as a function that compiles.
@@ -37,7 +39,7 @@ def _centred_nfw(expansion: Tensor, ln_mass: Tensor, ln_size: Tensor, *fields: T
     Returning the signal too makes the compiler store it, where it would work it out again for each halo.
     """
     lens, bins = Lens(*fields[:5]), Bins(*fields[5:], None, None, None)  # type: ignore[call-arg]
-    signal = forward.signal(NFW(), Haloes(ln_mass, ln_size), lens, bins, expansion)
+    signal = forward.signal(_NFW, Haloes(ln_mass, ln_size), lens, bins, expansion)
     return forward.log_likelihood(forward.reduced_shear(signal, bins.ring_weight), bins), *signal
 
 
