@@ -98,7 +98,7 @@ class JointModel(Model):
                 variance = values.var(correction=0) + peaks.variance(name).mean() + 0.4 / len(clusters) ** 2
                 for key, value in (f"mu_{name}", values.mean()), (f"tau_{name}", variance.log() / 2):
                     if key in coordinates:
-                        u[coordinates.index(key)] = value
+                        u[coordinates.index(key)] = value.cpu()
         return u, _in_mass_and_concentration(prior), peaks
 
     def _sites(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
