@@ -182,10 +182,9 @@ def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
     model.marginal = SimpleNamespace(draw_cost=lambda: 5000)
     for seed in range(6):
         sampling = _Sampling(model, ROUGH, RunContext(seed))
-        sampling.run(5000)
-        sampler = sampling.sampler
-        mean, sd, ess = (x.numpy() for x in sampler.weights.moments(POPULATION.parameters(sampler.sample.u)))
-        assert ess.min() >= 5000 and sampler.weights.pareto_k < 0.7
+        estimates = sampling.run(5000).estimates
+        mean, sd, ess = (estimates[key] for key in ("mean", "sd", "ess"))
+        assert ess.min() >= 5000 and sampling.sampler.weights.pareto_k < 0.7
         np.testing.assert_allclose(sd, SD, rtol=0.05)
         pulls.append((mean - MEAN) / SD * np.sqrt(ess))
     assert np.sqrt(np.mean(np.square(pulls))) == pytest.approx(1, abs=0.3)
