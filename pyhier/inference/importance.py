@@ -14,7 +14,7 @@ from pyhier.inference.proposal import Proposal
 from pyhier.inference.weights import smooth
 from pyhier.runtime.context import RunContext
 
-_PILOT = 1200
+PILOT = 1200
 _BATCH = 8192
 MOST_DRAWS_PER_ESS = 50  # the budget: a proposal that needs more is no good
 
@@ -39,10 +39,12 @@ class ImportanceSampler:
         The smallest effective sample size of any reported parameter.
     """
 
-    def __init__(self, model: Model, proposal: Proposal, context: RunContext, name: str) -> None:
+    def __init__(
+        self, model: Model, proposal: Proposal, context: RunContext, name: str, pilot: int = PILOT
+    ) -> None:
         self.proposal, self._model, self._context, self._name = proposal, model, context, name
         self._rounds = 0
-        self._take(self._draw(_PILOT))
+        self._take(self._draw(pilot))
 
     def _draw(self, count: int) -> Sample:
         processes = self._context.processes

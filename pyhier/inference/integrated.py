@@ -17,7 +17,7 @@ from pyhier.inference import checks, cross_validation, flow, nuts
 from pyhier.inference.estimate import Draws, Estimate, summarise_guide, try_guide
 from pyhier.inference.flow import Flow
 from pyhier.inference.herding import representatives
-from pyhier.inference.importance import ImportanceSampler, Sample
+from pyhier.inference.importance import PILOT, ImportanceSampler, Sample
 from pyhier.inference.marginal_model import PROBES, MarginalModel
 from pyhier.inference.optimisers import GradientDescent
 from pyhier.inference.posterior import Check
@@ -75,10 +75,13 @@ class _Sampling:
         self.restart()
 
     def restart(self) -> None:
-        """Drop the draws so far, and make a pilot."""
+        """Drop the draws so far, and make a pilot. A flow that needs fitting again needs more draws to learn from."""
         self._pilots += 1
+        pilot = PILOT * min(2 ** max(self._flows - 1, 0), 8)
         proposal = Proposal(self._approximation, self._tails)
-        self.sampler = ImportanceSampler(self._model, proposal, self._context, f"importance{self._pilots}")
+        self.sampler = ImportanceSampler(
+            self._model, proposal, self._context, f"importance{self._pilots}", pilot
+        )
 
     def _fit_flow(self) -> None:
         self._flows += 1
@@ -112,9 +115,9 @@ def _sample(
     """The posterior's draws, the sampler's checks, and the quadrature's error at those draws."""
     tolerance, sampling = config.quadrature.tolerance, _Sampling(model, guide, context)
     # Before a long run, make sure on the pilot that it will not have to be repeated.
-    if config.method == "nuts" or config.ess > 10 * sampling.sampler.ess:
+    if config.method == "nuts" or config.ess > 10 * len(sampling.sampler.sample.u):
         pilot = sampling.draws()
-        if model.error(pilot.thinned(2 * PROBES)) > 0.7 * tolerance:
+        if model.error(pilot.thinned(2 * PROBES)) > 0.8 * tolerance:
             model.refine(pilot.thinned(2 * PROBES))
             sampling.restart()
 

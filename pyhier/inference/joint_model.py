@@ -151,7 +151,9 @@ class JointModel(Model):
             # The sites came from one Gaussian. This turns their density into that of the whole population.
             log_density = torch.stack([term for _, term in self._parts(draws, x)]).logsumexp(0)
             log_density = log_density - prior.log_prob([sampled[name] for name in self.latent])
-            log_factor = posteriors.log_factors(clusters, [value[None] for value in x], draws.nuisance)[0][0]
+            log_factor = posteriors.log_factors(clusters, [value[None, None] for value in x], draws.nuisance)[
+                0
+            ][0]
             pyro.factor("data", in_plate(log_factor + log_density + self._closed.of_clusters(draws).T))
         return values
 
@@ -168,8 +170,8 @@ class JointModel(Model):
         )
         clusters, points = self.clusters, [value[None] for value in latents]
         draws = self.population.at(x[:, : self.population.size]).to(clusters.device)
-        log_centred = posteriors.log_factors(clusters, points, draws.nuisance)[1]
-        spare = posteriors.spread_nodes(1, len(x), 2, x.dtype, clusters.device)[1]
+        log_centred = posteriors.log_factors(clusters, [value[None] for value in points], draws.nuisance)[1]
+        spare = posteriors.spread_nodes(1, 1, len(x), 2, x.dtype, clusters.device)[1]
         nodes = posteriors.joined(
             [
                 posteriors.WeightedNodes(

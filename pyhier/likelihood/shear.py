@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -390,13 +391,13 @@ def _select(haloes: Haloes, index: Tensor | slice) -> Haloes:
     return Haloes(*(x if x is None or x.shape[-1] == 1 else x[..., index] for x in haloes))  # type: ignore[arg-type]
 
 
-def _in_blocks(haloes: Haloes, count: int) -> tuple[torch.Size, Haloes]:
+def _in_blocks(haloes: Haloes, count: int) -> tuple[tuple[int, ...], Haloes]:
     """The haloes' full shape, and the haloes with masses (M, R, n) and the rest (1, R, n).
 
     If the scale radius or the redshift varies along the first axis, each halo is a block of its own.
     """
     fields = [field for field in haloes if field is not None]
-    shape = torch.broadcast_shapes((1, 1, count), *(field.shape for field in fields))
+    shape = np.broadcast_shapes((1, 1, count), *(field.shape for field in fields))
     if all(field.ndim < 3 or len(field) == 1 for field in fields[1:]):
         return shape, Haloes(fields[0].expand(shape), *(field.expand(1, *shape[1:]) for field in fields[1:]))
     return shape, Haloes(*(field.expand(shape).reshape(1, -1, count) for field in fields))

@@ -34,6 +34,7 @@ COLUMNS = (
 FEWEST_NODES = 50  # effective ones for each draw, behind a row that is trusted
 _BINS, _SPAN = 80, 4.0  # the histogram for quantiles covers the mean +- 4 sd
 _BLOCK, _FEWEST_DRAWS = 128, 4
+_MASSES = 4  # at each scale radius of a block, which share the costly part of the forward model
 _MOST_NODES = 2**18  # of one cluster
 _POOLED_FROM = 1000  # clusters, of which no single one can tell the draws apart
 _WORK = 2**21  # nodes x clusters that a small catalogue can have for the asking
@@ -66,19 +67,22 @@ def columns(clusters: Clusters) -> list[str]:
 
 @cache
 def spread_nodes(
-    block: int, draws: int, dimensions: int, dtype: torch.dtype, device: torch.device
+    masses: int, sizes: int, draws: int, dimensions: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Rule, Tensor]:
-    """A block of nodes for each draw, (K, S, 1), that are evenly spread together too, and a spare normal."""
-    count = block * draws
+    """Nodes (M, R, S, 1) that are evenly spread for each draw and for all together, and a spare normal each.
+
+    Every scale radius has its own evenly spaced masses.
+    """
+    count = sizes * draws
     engine = torch.quasirandom.SobolEngine(dimensions + 1, scramble=True, seed=1)
     uniform = ((engine.draw(count, dtype=torch.float64).T * count).floor() + 0.5) / count
-    normals = (
-        torch.special.ndtri(uniform).view(-1, draws, block, 1).transpose(1, 2).contiguous().to(device, dtype)
-    )
-    normal = normals[:-1]
-    nodes = 1.05 * (normal + normal**3 / 15)
-    log_volumes = (normal**2 / 2 + (1.05 * (1 + normal**2 / 5)).log()).sum(0) - math.log(block)
-    return Rule(list(nodes), log_volumes, *[nodes[:0]] * 3), normals[-1]
+    mass, *others, spare = uniform.view(-1, 1, draws, sizes, 1).transpose(2, 3).contiguous()
+    strata = torch.arange(masses).view(-1, 1, 1, 1)
+    mass, spare = (strata + mass) / masses, (spare + strata / masses) % 1
+    *normals, spare = (torch.special.ndtri(x).to(device, dtype) for x in (mass, *others, spare))
+    nodes = [1.05 * (normal + normal**3 / 15) for normal in normals]
+    log_volumes = sum(normal**2 / 2 + (1.05 * (1 + normal**2 / 5)).log() for normal in normals)
+    return Rule(nodes, log_volumes - math.log(masses * sizes), *[spare[:0]] * 3), spare.flatten(0, 1)
 
 
 def _quantiles(x: Tensor, weights: Tensor) -> Tensor:
@@ -143,13 +147,16 @@ def tabulate(clusters: Clusters, nodes: WeightedNodes, weights: Tensor) -> Tenso
 
 
 def log_factors(clusters: Clusters, x: list[Tensor], nuisance: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`Clusters.log_factor` at points (K, S, n), each under its own draw, and the log of being centred."""
-    shape = x[0].shape
+    """`Clusters.log_factor` at points (M, R, S, n), each under its own draw, and the log of being centred.
+
+    Both results are (M R, S, n).
+    """
+    shape = (-1, *x[0].shape[2:])
     # Each pair of a draw and a cluster can be a cluster of its own. Operations along few clusters are slow.
     if len(nuisance) or shape[2] < _BLOCK:
         clusters = clusters.select(torch.arange(shape[2], device=clusters.device).repeat(shape[1]))
         clusters = clusters.at(nuisance.repeat_interleave(shape[2], -1))
-    x = [value.reshape(1, -1, len(clusters)) for value in x]
+    x = [value.reshape(len(value), -1, len(clusters)) for value in x]
     if clusters.shear.offset_count == 1:
         return clusters.log_factor(x).view(shape), None
     value, log_centred = clusters.shear.log_prob_and_centred(clusters.haloes(x))
@@ -184,8 +191,10 @@ def _weigh(
     clusters: Clusters, placement: Placement, draws: PopulationDraws, block: int, careful: bool
 ) -> WeightedNodes:
     """A block of nodes for each draw and part. If ``careful``, far draws get frames of their own."""
-    count, shear = len(clusters), clusters.shear
-    rule, spare = spread_nodes(block, draws.size, len(clusters.latents), shear.dtype, clusters.device)
+    count, shear, block = len(clusters), clusters.shear, max(block, _MASSES)
+    rule, spare = spread_nodes(
+        _MASSES, block // _MASSES, draws.size, len(clusters.latents), shear.dtype, clusters.device
+    )
     index = torch.arange(count, device=clusters.device)
     frames = None
     if careful:
@@ -209,9 +218,12 @@ def _weigh(
         nodes = place(prior, frame, rule)
         log_factor, log_centred = log_factors(clusters, nodes.x, draws.nuisance)
         log_rest = (log_weight[:, None] + log_density).to(shear.dtype)
-        hidden = hidden_variables(joint.map(lambda field: field.to(shear.dtype)), nodes.x)
+        x = [value.expand_as(nodes.log_weight).flatten(0, 1) for value in nodes.x]
+        hidden = hidden_variables(joint.map(lambda field: field.to(shear.dtype)), x)
         parts.append(
-            WeightedNodes(nodes.x, nodes.log_weight + log_factor + log_rest, hidden, log_centred, spare)
+            WeightedNodes(
+                x, nodes.log_weight.flatten(0, 1) + log_factor + log_rest, hidden, log_centred, spare
+            )
         )
     return joined(parts)
 

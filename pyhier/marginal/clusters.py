@@ -121,4 +121,4 @@ class Clusters:
 
     def node_cost(self, level: int) -> Tensor:
         """About how many ns `log_factor` takes for one node of each cluster, (n,)."""
-        return 15 + 2.5 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()
+        return 15 + 4 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()

@@ -11,6 +11,9 @@ peak, or between them. They share it out in proportion to their densities q_f:
     Int F(u) du = sum_f Int q_f(u) F(u) / (q_1 + q_2 + q_3)(u) du.
 """
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -152,24 +155,24 @@ def that_matter(outside: Tensor, log_terms: Tensor) -> Tensor:
     return outside & ~(log_terms < best - _NEGLIGIBLE)
 
 
-def log_evidence(
-    clusters: Clusters,
-    placement: Placement,
-    levels: Tensor,
-    draws: PopulationDraws,
-    pairs: tuple[Tensor, Tensor],
-) -> Tensor:
-    """ln Z_i for some pairs of a cluster and a draw, by their positions. ``levels`` has each cluster's rule."""
-    result = torch.zeros(len(pairs[0]), dtype=torch.float64, device=clusters.device)
-    for level in levels[pairs[0]].unique().tolist():
-        chosen = (levels[pairs[0]] == level).nonzero()[:, 0]
+class Pairs(NamedTuple):
+    """Pairs of a cluster and a draw, by their positions, each with the level of its rule."""
 
-        def work(rows: slice, chosen: Tensor = chosen, level: int = level) -> Tensor:
-            cluster, draw = (index[chosen[rows]] for index in pairs)
-            return integrate(clusters.select(cluster), placement.select(cluster), draws.select(draw), level)[
-                0
-            ]
+    cluster: Tensor
+    draw: Tensor
+    level: Tensor
 
-        values = in_chunks(work, len(chosen), 2 * rule_for(clusters, level).size, clusters.device)
+
+def log_evidence(clusters: Clusters, placement: Placement, draws: PopulationDraws, pairs: Pairs) -> Tensor:
+    """ln Z_i of each pair, in float64."""
+
+    def work(chosen: Tensor, level: int, rows: slice) -> Tensor:
+        cluster, draw = pairs.cluster[chosen[rows]], pairs.draw[chosen[rows]]
+        return integrate(clusters.select(cluster), placement.select(cluster), draws.select(draw), level)[0]
+
+    result = torch.zeros(len(pairs.level), dtype=torch.float64, device=clusters.device)
+    for level in pairs.level.unique().tolist():
+        chosen, cost = (pairs.level == level).nonzero()[:, 0], 2 * rule_for(clusters, level).size
+        values = in_chunks(partial(work, chosen, level), len(chosen), cost, clusters.device)
         result = result.index_put((chosen,), values)
     return result

@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     values: Tensor  # (n, S)
     outside: Tensor | None = None  # (n, S) flags
     baseline: Tensor | None = None  # (n,), in float64, so that the values can be in float32
+    least_level: int = 0  # of the rule for what is outside
 
 
 class Integrator(Protocol):
@@ -58,22 +59,29 @@ class Workspace:
 
     def directly(self, rows: Tensor, draws: PopulationDraws, finer: int = 0) -> Tensor:
         """ln Z_i, (n, S), by direct quadrature, on a rule so many levels ``finer`` than each cluster's."""
-        every = torch.arange(draws.size, device=rows.device)
-        pairs = rows.repeat_interleave(draws.size), every.repeat(len(rows))
-        return direct.log_evidence(self.clusters, self.placement, self.levels + finer, draws, pairs).view(
+        cluster = rows.repeat_interleave(draws.size)
+        draw = torch.arange(draws.size, device=rows.device).repeat(len(rows))
+        return self.of_pairs(draws, direct.Pairs(cluster, draw, self.levels[cluster] + finer)).view(
             -1, draws.size
         )
+
+    def of_pairs(self, draws: PopulationDraws, pairs: direct.Pairs) -> Tensor:
+        return direct.log_evidence(self.clusters, self.placement, draws, pairs)
+
+    def beyond(self, tile: Tile) -> tuple[tuple[Tensor, Tensor], direct.Pairs]:
+        """The places in a tile that are outside its range, and the pairs that they stand for."""
+        assert tile.outside is not None
+        row, draw = tile.outside.nonzero().T
+        levels = self.levels[tile.rows[row]].clamp(min=tile.least_level)
+        return (row, draw), direct.Pairs(tile.rows[row], draw + tile.draws.start, levels)
 
     def filled(self, tile: Tile, draws: PopulationDraws) -> Tensor:
         """A tile's ln Z_i in float64, with whatever is outside its range integrated directly."""
         values = tile.values.double() + (0 if tile.baseline is None else tile.baseline[:, None])
         if tile.outside is None:
             return values
-        row, draw = tile.outside.nonzero().T
-        pairs = tile.rows[row], draw + (tile.draws.start or 0)
-        return values.index_put(
-            (row, draw), direct.log_evidence(self.clusters, self.placement, self.levels, draws, pairs)
-        )
+        places, pairs = self.beyond(tile)
+        return values.index_put(places, self.of_pairs(draws, pairs))
 
     def nodes(self, levels: Tensor) -> Tensor:
         """The size of the rule at each level. Past the finest it is infinite."""

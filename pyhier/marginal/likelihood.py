@@ -100,18 +100,18 @@ class MarginalLikelihood:
             if tile.outside is not None and not hand_over:
                 values = values + torch.where(tile.outside, torch.nan, 0.0)
             elif tile.outside is not None and tile.outside.any():
-                row, draw = tile.outside.nonzero().T
+                (row, _), pairs = self._workspace.beyond(tile)
                 values = values.masked_fill(tile.outside, 0)
-                baseline = total.new_zeros(len(row)) if tile.baseline is None else tile.baseline[row]
-                beyond.append((tile.rows[row], positions[tile.draws][draw], baseline))
+                beyond.append(
+                    (total.new_zeros(len(row)) if tile.baseline is None else tile.baseline[row], *pairs)
+                )
             sums = values.sum(0).double() + (0 if tile.baseline is None else tile.baseline.sum())
             total = total.index_add(0, positions[tile.draws], sums)
         if beyond:
-            cluster, draw, baseline = map(torch.cat, zip(*beyond, strict=True))
-            values = direct.log_evidence(
-                self.clusters, self.placement, self._workspace.levels, draws, (cluster, draw)
-            )
-            total = total + total.new_zeros(draws.size).index_put((draw,), values - baseline, accumulate=True)
+            baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
+            pairs = direct.Pairs(*columns)
+            values = self._workspace.of_pairs(draws, pairs) - baseline
+            total = total.index_put((pairs.draw,), values, accumulate=True)
         return total.cpu()
 
     @torch.no_grad()
@@ -141,7 +141,7 @@ class MarginalLikelihood:
     ) -> float:
         """Reduce the error at the probes to the tolerance, as far as the ``budget`` allows, and return it."""
         probes = probes.to(self.clusters.device)
-        overhead = 2e7 + 60 * probes.size * self._processes.count(len(self.clusters))
+        overhead = 5e7 + 100 * probes.size * self._processes.count(len(self.clusters))
         found, self.budget = refinement.refine(
             lambda: self.assess(probes), tolerance, self.budget, overhead, report or (lambda *_: None)
         )

@@ -15,6 +15,7 @@ from pyhier.marginal.clusters import Clusters
 from pyhier.population.gaussian import Gaussian, dot, identity, inverse_root
 
 _LEVEL = 2  # of the grid of unknown offsets
+_CLOSE = 0.1  # a search ends this many sd from its peak
 _STRONG_SHEAR = 0.25  # a reduced shear that may mean the critical curve is near
 _RESTARTS = ((32.0, 33.5, 34.5, 35.5, 36.5), (0.5, 1.4, 2.0, 2.6, 3.4))  # ln M and ln c, for strong lenses
 _GRID = ((28.0, 38.0, 0.2), (2.0, 14.0, 0.2))  # ln M and ln size
@@ -31,24 +32,30 @@ def _gauss_newton(clusters: Clusters, prior: Gaussian, u: Tensor, *, pole: bool,
 
     Steps may climb, to follow a curved ridge. They shorten from one to the next.
     """
-    size, delta, shear = len(u), 1e-6, clusters.shear
+    size, delta = len(u), 1e-6
     probes = delta * torch.eye(size + 1, dtype=u.dtype, device=u.device)[1:, :, None]
     best = torch.cat(
         [torch.full_like(u[:1], torch.inf), u, identity(size, u).flatten(0, 1).expand(-1, u.shape[1])]
     )
+    active = torch.arange(u.shape[1], device=u.device)
     for step in range(steps):
-        points = u[:, None] + probes
-        haloes = clusters.haloes(prior.points(list(points[:, None])))
+        part, own, points = clusters.select(active), prior.select(active), u[:, None] + probes
+        shear, haloes = part.shear, part.haloes(own.points(list(points[:, None])))
         misfit = shear.residuals(shear.predict(haloes)) if pole else shear.residuals_without_pole(haloes)
         rows = torch.cat([misfit[:, 0], points])
         residual, jacobian = rows[:, 0], (rows[:, 1:] - rows[:, :1]) / delta
         root = inverse_root((jacobian[:, :, None] * jacobian[:, None]).sum(0))
         found = torch.cat([residual.square().sum(0, keepdim=True), u, root.flatten(0, 1)])
-        best = torch.where((found[0] < best[0]) & found.isfinite().all(0), found, best)
-        gradient = (jacobian * residual[:, None]).sum(0)
-        move = -dot(root, dot(root.transpose(0, 1), gradient)).nan_to_num(0, 0, 0)
-        length = dot(prior.root, move).square().sum(0).sqrt()
-        u = u + move * (0.85**step / length).clamp(max=1)
+        better = (found[0] < best[0, active]) & found.isfinite().all(0)
+        best[:, active[better]] = found[:, better]
+
+        pull = dot(root.transpose(0, 1), (jacobian * residual[:, None]).sum(0)).nan_to_num(0, 0, 0)
+        move = -dot(root, pull).nan_to_num(0, 0, 0)
+        length = dot(own.root, move).square().sum(0).sqrt()
+        moving = pull.square().sum(0) > _CLOSE**2
+        u, active = (u + move * (0.85**step / length).clamp(max=1))[:, moving], active[moving]
+        if not len(active):
+            break
     return best
 
 

@@ -44,6 +44,7 @@ class Step(NamedTuple):
     """A remedy for some clusters."""
 
     name: str
+    cause: str
     removes: float  # of the square of the error
     cost: float
     take: Callable[[], None]
@@ -91,10 +92,17 @@ def _steps(error: Error, sums: Tensor, whole: Tensor, processes: ProcessGroup) -
     for name, cost, take, keeps in error.remedies:
         if not cost.ndim:
             left = float(_size_of(error.by_cluster * keeps, processes))
-            yield Step(name, before - left**2, float(processes.sum(cost)), lambda take=take: take(rank >= 0))  # type: ignore[misc]
+            yield Step(
+                name,
+                error.cause,
+                before - left**2,
+                float(processes.sum(cost)),
+                lambda take=take: take(rank >= 0),
+            )  # type: ignore[misc]
             continue
         yield Step(
             name,
+            error.cause,
             0.0,
             float(processes.sum(cost.clamp(max=0).sum())),
             lambda take=take, cost=cost: take(cost < 0),
@@ -105,7 +113,11 @@ def _steps(error: Error, sums: Tensor, whole: Tensor, processes: ProcessGroup) -
         left = _size(whole - processes.sum(by_rank[:-1]).cumsum(0)).tolist()
         for k, spent in enumerate(processes.sum(costs[:-1]).cumsum(0).tolist()):
             yield Step(
-                name, before - left[k] ** 2, spent, lambda take=take, flags=own_rank, k=k: take(flags <= k)
+                name,
+                error.cause,
+                before - left[k] ** 2,
+                spent,
+                lambda take=take, flags=own_rank, k=k: take(flags <= k),
             )  # type: ignore[misc]
 
 
@@ -119,6 +131,22 @@ def assess(errors: Iterable[Error], processes: ProcessGroup) -> Assessment:
     causes = {cause: float(_size(total)) for cause, total in totals.items()}
     together = float(_size(torch.stack(list(totals.values())).sum(0)))
     return Assessment(max(together, sum(size**2 for size in causes.values()) ** 0.5), causes, steps)
+
+
+def _best_step(found: Assessment, tolerance: float, budget: float, overhead: float) -> Step | None:
+    """Any step that pays for itself; or else, while the error is too large, the best value for its cost."""
+    cheapest = min(found.steps, key=lambda step: step.cost, default=None)
+    if cheapest is not None and cheapest.cost < -overhead:
+        return cheapest
+    useful = [s for s in found.steps if s.cost + overhead < budget and s.removes > found.error**2 / 100]
+    if found.error <= tolerance or not useful:
+        return None
+    # A small cause is left alone until the large ones, which must come down anyway, have done so.
+    largest = max(found.causes[step.cause] for step in useful)
+    useful = [step for step in useful if found.causes[step.cause] > 0.7 * largest]
+    # Aim a little under the tolerance, and give no credit for going further.
+    excess = found.error**2 - (0.8 * tolerance) ** 2
+    return max(useful, key=lambda step: min(step.removes, excess) / (max(step.cost, 0) + overhead))
 
 
 def refine(
@@ -135,16 +163,7 @@ def refine(
     """
     for taken in range(MOST_STEPS + 1):
         found = measure()
-        # Aim a little under the tolerance, and give no credit for going further.
-        excess = found.error**2 - (0.8 * tolerance) ** 2
-        useful = [s for s in found.steps if s.cost + overhead < budget and s.removes > found.error**2 / 100]
-        step: Step | None = min(found.steps, key=lambda s: s.cost, default=None)
-        if step is None or step.cost > -overhead:  # no step pays for itself
-            step = max(
-                useful, key=lambda s: min(s.removes, excess) / (max(s.cost, 0) + overhead), default=None
-            )
-            step = None if found.error <= tolerance else step
-        step = None if taken == MOST_STEPS else step
+        step = None if taken == MOST_STEPS else _best_step(found, tolerance, budget, overhead)
         report(found, step)
         if step is None:
             break

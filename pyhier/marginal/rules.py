@@ -14,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Nodes along the mass and the size, and along an uncertain redshift, at each level.
-ORDERS = (5, 7, 9, 13, 19, 29, 43, 65, 97, 145, 217)
-_REDSHIFT_ORDERS = (3, 3, 5, 5, 7, 9, 11)
+# Nodes along the mass, the size and an uncertain redshift, at each level. A faint cluster's likelihood is least
+# Gaussian along the mass. The finest rules are for strong lenses, whose ridges run in any direction.
+ORDERS = (
+    (6, 4, 3), (8, 5, 3), (11, 7, 5), (15, 9, 5), (21, 13, 7), (31, 23, 9), (45, 39, 11),
+    (65, 65, 13), (97, 97, 13), (145, 145, 13), (217, 217, 13),
+)  # fmt: skip
 FINEST = {2: 9, 3: 5}  # by dimensions; the level after each serves only to check it
-_MOST_GAUSS_HERMITE = 13
+_MOST_GAUSS_HERMITE = 15
 
 
 class Rule(NamedTuple):
@@ -36,7 +39,7 @@ class Rule(NamedTuple):
 
 
 def node_count(level: int, dimensions: int) -> int:
-    return ORDERS[level] ** 2 * (_REDSHIFT_ORDERS[level] if dimensions > 2 else 1)
+    return math.prod(ORDERS[level][:dimensions])
 
 
 def _line(order: int) -> np.ndarray:
@@ -59,7 +62,7 @@ def rule(level: int, dimensions: int, dtype: torch.dtype, device: torch.device) 
     their product. They alternate in sign and grow towards the edges. So a posterior has no mean wiggle if
     the rule resolves it, and a large one if it sits on a single node or runs off an edge.
     """
-    orders = [ORDERS[level], ORDERS[level], _REDSHIFT_ORDERS[min(level, 6)]][:dimensions]
+    orders = ORDERS[level][:dimensions]
     lines = [_line(order) for order in orders]
     nodes, weights, wiggles = (
         np.stack(np.meshgrid(*axes, indexing="ij")).reshape(dimensions, -1)

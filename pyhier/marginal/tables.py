@@ -32,6 +32,7 @@ from pyhier.runtime.chunks import each_chunk, in_chunks
 _REACH = 5.5  # a table covers this many sd of the nodes' frame, for each population that it was made for
 _NEEDED = 2.5  # and must cover this many for any other
 _MOST_SIDE = 640
+_RETRY_LEVEL = 3  # what is out of range is mostly too rough for the first rule, so that is not tried again
 
 
 def can_tabulate(clusters: Clusters) -> bool:
@@ -39,7 +40,7 @@ def can_tabulate(clusters: Clusters) -> bool:
 
 
 def _side(level: int) -> int:
-    return min(12 * ORDERS[level], _MOST_SIDE)
+    return min(8 * ORDERS[level][0], _MOST_SIDE)
 
 
 class _Table(NamedTuple):
@@ -100,14 +101,13 @@ def _tabulate(workspace: Workspace, rows: Tensor, level: int, covered: Populatio
 def _reading_rule(level: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The matrix that takes a frame's mean and root to all its nodes, and columns of weights and wiggles."""
     nodes = rule(level, 2, torch.float64, device)
-    # Every draw pays for every node here, so the corners go: a quarter of them, with 1e-4 of the weight.
-    kept = nodes.flat.norm(dim=0) < 1.06 * nodes.flat[0].max()
-    (mass, size), weights = nodes.flat[:, kept], nodes.weights[kept] / nodes.weights[kept].sum()
+    mass, size = nodes.flat
     zero, one = 0 * mass, 1 + 0 * mass
     rows = [(one, zero), (zero, one), (mass, zero), (size, zero), (zero, zero), (zero, size)]
     to_nodes = torch.stack([torch.stack(pair, 1).flatten() for pair in rows])
-    wiggles = nodes.wiggles[:, kept] - (nodes.wiggles[:, kept] @ weights)[:, None]
-    return to_nodes.to(dtype), (weights * torch.cat([one[None], wiggles])).T.contiguous().to(dtype)
+    return to_nodes.to(dtype), (nodes.weights * torch.cat([one[None], nodes.wiggles])).T.contiguous().to(
+        dtype
+    )
 
 
 def _read(table: _Table, level: int, frames: Gaussian) -> tuple[Tensor, Tensor, Tensor]:
@@ -146,7 +146,7 @@ class Tables(Quadrature):
     def cost(self, rows: Tensor, levels: Tensor) -> Tensor:
         workspace, parts = self.workspace, len(self._covered.log_weights)
         reading = workspace.expected_draws * parts * (150 + 7 * workspace.nodes(levels))
-        return reading + 144 * workspace.direct_cost(rows, levels)
+        return reading + 81 * workspace.direct_cost(rows, levels)
 
     def assign(self, rows: Tensor, levels: Tensor) -> None:
         super().assign(rows, levels)
@@ -167,7 +167,9 @@ class Tables(Quadrature):
             outside = beyond | direct.out_of_range(log_integral, wiggles, placement)
             log_terms = log_integral + log_rest
             values = log_terms[0] if len(log_terms) == 1 else log_terms.logsumexp(0)
-            return Tile(table.rows, some, values, direct.that_matter(outside, log_terms).any(0))
+            return Tile(
+                table.rows, some, values, direct.that_matter(outside, log_terms).any(0), None, _RETRY_LEVEL
+            )
 
         return each_chunk(work, draws.size, 16 * len(table.rows) * len(draws.log_weights), clusters.device)
 

@@ -29,7 +29,8 @@ from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, SIZE, Pop
 from pyhier.population.gaussian import Gaussian, regress
 from pyhier.population.mixture import Mixture
 from pyhier.population.published import published
-from pyhier.population.relations import Relation, prior_of
+from pyhier.population.priors import Correlation, prior_of
+from pyhier.population.relations import Relation
 from pyhier.specification import COMPONENTS, Specification, parameter_names
 
 Values = Mapping[str, Tensor]
@@ -125,7 +126,7 @@ class Population:
         shapes = {self._mass_on_concentration: stated.lkj_concentration}
         if self._evolves:
             shapes |= dict.fromkeys(["rho_lnM_ln1pz", "rho_lnc_ln1pz"], stated.lkj_concentration + 0.5)
-        priors |= {site: prior_of(dist.AffineBeta, shape, shape, -1, 2) for site, shape in shapes.items()}
+        priors |= {site: prior_of(Correlation, shape) for site, shape in shapes.items()}
         priors |= {site: prior_of(dist.Normal, *pair) for site, pair in mixture.priors(self._parts).items()}
         priors |= {name: parameter.distribution() for name, parameter in self.nuisance.free.items()}
         for relation in self._relations:

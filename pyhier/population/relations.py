@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyhier.population.priors import prior_of
 from pyhier.specification import ObservablePrior
 
 
@@ -85,8 +86,3 @@ class Relation(NamedTuple):
         loadings = (torch.cat(slopes, 1)[:, self._order, None] * self._reordered(root)).sum(1)
         unexplained = (loadings.square().flip(1).cumsum(1).flip(1) + scatter**2).sqrt()
         return torch.cat([mu, unexplained[:, :1].log(), 2 * (loadings / unexplained).atanh()], 1)
-
-
-def prior_of(kind: type, *numbers: float) -> dist.TorchDistribution:
-    """A distribution in float64. It does not validate, so that a wild draw gets a NaN and no exception."""
-    return kind(*torch.tensor(numbers, dtype=torch.float64), validate_args=False)
