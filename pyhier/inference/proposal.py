@@ -6,9 +6,9 @@ where the data have stopped changing: no mass is too small for a faint cluster, 
 walks out along every coordinate to look, and each tail that it finds joins the proposal.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -42,9 +42,25 @@ class Tail(NamedTuple):
     scale: Tensor
 
 
-def _student(freedom: float, loc: Tensor, scale: Tensor | float) -> dist.TorchDistribution:
-    root = (scale * torch.ones_like(loc)).diag()
-    return dist.MultivariateStudentT(loc.new_tensor(freedom), loc, root, validate_args=False)
+class _Student(NamedTuple):
+    """A multivariate Student-t distribution with no correlations. Making Pyro's imports sympy, which is slow."""
+
+    freedom: float
+    loc: Tensor
+    scale: Tensor
+
+    def sample(self, count: int) -> Tensor:
+        chi_square = torch.distributions.Chi2(self.loc.new_tensor(self.freedom)).sample((count, 1))
+        normals = torch.randn(count, len(self.loc), dtype=self.loc.dtype)
+        return self.loc + self.scale * normals * (self.freedom / chi_square).sqrt()
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        size, half = len(self.loc), (self.freedom + len(self.loc)) / 2
+        constant = (
+            math.lgamma(half) - math.lgamma(self.freedom / 2) - size / 2 * math.log(self.freedom * math.pi)
+        )
+        distance = ((x - self.loc) / self.scale).square().sum(1)
+        return constant - self.scale.log().sum() - half * (distance / self.freedom).log1p()
 
 
 class Proposal:
@@ -52,8 +68,11 @@ class Proposal:
 
     def __init__(self, approximation: Approximation, tails: list[Tail]) -> None:
         self.approximation, origin = approximation, torch.zeros_like(approximation.loc)
-        self._normals = [_student(_CORE_FREEDOM, origin, 1.0), _student(_WIDE_FREEDOM, origin, _WIDE_SCALE)]
-        self._tails = [_student(_WIDE_FREEDOM, tail.loc, tail.scale) for tail in tails]
+        self._normals = [
+            _Student(_CORE_FREEDOM, origin, origin + 1),
+            _Student(_WIDE_FREEDOM, origin, origin + _WIDE_SCALE),
+        ]
+        self._tails = [_Student(_WIDE_FREEDOM, tail.loc, tail.scale) for tail in tails]
         shares = origin.new_tensor([1 - _WIDE_SHARE, _WIDE_SHARE, *(tail.share for tail in tails)])
         self._shares = shares / shares.sum()
 
@@ -63,7 +82,7 @@ class Proposal:
         u = self._shares.new_empty(count, len(self.approximation.loc))
         for k, source in enumerate(self._normals + self._tails):
             if number := int((component == k).sum()):
-                draws = source.sample((number,))
+                draws = source.sample(number)
                 u[component == k] = self.approximation.transform(draws) if k < len(self._normals) else draws
         return u
 

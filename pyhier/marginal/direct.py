@@ -25,9 +25,10 @@ from pyhier.population.draws import PopulationDraws
 from pyhier.population.gaussian import Gaussian, identity
 from pyhier.runtime.chunks import in_chunks
 
-# The range of a stand-in: how far the log integral may fall from where it was matched, and the largest mean
-# wiggle. The rule's error is then a few per cent at most.
-_DEEPEST, _ROUGHEST = 8.0, 0.6
+# The range of a stand-in: how far the log integral may fall from where it was matched, by how much the
+# stand-in may mispredict it, and the largest mean wiggle. The rule's error is then a few per cent at most.
+_DEEPEST, _MOST_UNLIKE, _ROUGHEST = 8.0, 0.7, 0.85
+_WIDE = 1.6  # a scatter in ln M or ln c
 _NEGLIGIBLE = 12.0  # a part of a mixture this far below another, in ln Z, need not be right
 
 _LEVELS = (1, 2, 1, 2, 3, 2, 3, 4, 3, 4, 5)  # of the moving frames, round by round: the budget
@@ -35,20 +36,42 @@ _TOLERANCE = 0.005  # on a pair's ln Z: this much, plus this share of its fall b
 _SCAN = 13  # points along each side of the search for the third frame
 
 
-def out_of_range(log_integral: Tensor, mean_wiggles: Tensor, placement: Placement) -> Tensor:
-    """Flags for the integrals that nodes from a stand-in cannot be trusted with. A NaN is flagged."""
-    return ~((log_integral > placement.log_integral - _DEEPEST) & (mean_wiggles.abs().amax(0) < _ROUGHEST))
+def out_of_range(
+    prior: Gaussian, log_integral: Tensor, log_ratio: Tensor, mean_wiggles: Tensor, placement: Placement
+) -> Tensor:
+    """Flags for the integrals that nodes from a stand-in cannot be trusted with. A NaN is flagged.
+
+    ``log_ratio`` is that of the integral to the stand-in's own.
+    """
+    near = log_integral > placement.log_integral - _DEEPEST
+    alike = (log_ratio - placement.log_ratio).abs() < _MOST_UNLIKE
+    # A very wide population reaches the likelihood's cliffs, where the same wiggle hides a larger error.
+    variance = prior.root.detach().square().sum(1).amax(0)
+    smooth = mean_wiggles.abs().amax(0) * (variance / _WIDE**2).clamp(1, 3) < _ROUGHEST
+    return ~(near & alike & smooth)
 
 
-def _scan(clusters: Clusters, prior: Gaussian, radius: Tensor) -> Gaussian:
-    """A frame on the best cell of a square grid about the prior's mean, of half-width ``radius``."""
-    line = torch.linspace(-1, 1, _SCAN, dtype=radius.dtype, device=radius.device)[:, None] * radius
-    u = [line[:, None], line[None], torch.zeros_like(radius)][: len(prior.names)]
-    height = clusters.log_factor(prior.points(u)) - (u[0] ** 2 + u[1] ** 2) / 2
-    best = height.flatten(0, 1).argmax(0, keepdim=True)
-    mean = torch.stack([line.gather(0, best // _SCAN)[0], line.gather(0, best % _SCAN)[0], *u[2:]])
-    widths = torch.stack([radius / _SCAN, radius / _SCAN, *(1 + zero for zero in u[2:])])
-    return Gaussian(prior.names, mean, identity(len(u), mean) * widths)
+def _scan(clusters: Clusters, prior: Gaussian, radius: Tensor, ln_mass: Tensor) -> Gaussian:
+    """A frame on the best of some points, in units of the prior.
+
+    They are a square grid about its mean, of half-width ``radius``, and its likeliest haloes near ``ln_mass``.
+    """
+    steps = torch.linspace(-1, 1, _SCAN, dtype=radius.dtype, device=radius.device)[:, None]
+    grid = [steps[:, None] * radius, steps[None] * radius, torch.zeros_like(radius)][: len(prior.names)]
+    mass_sd = prior.variance(prior.names[0]).sqrt()
+    along_mass = ((ln_mass + 3 * steps - prior.mean[0]) / mass_sd).nan_to_num(0, 0, 0).clamp(-1e3, 1e3)
+    line = [along_mass[None] * (loading / mass_sd).nan_to_num(0) for loading in prior.root[0]]
+
+    heights, points = [], []
+    for u in (grid, line):
+        heights.append((clusters.log_factor(prior.points(u)) - sum(x**2 for x in u) / 2).flatten(0, 1))
+        points.append(torch.stack(torch.broadcast_tensors(*u)).flatten(1, 2))
+    best = torch.cat(heights).argmax(0)
+    mean = torch.cat(points, 1).gather(1, best.expand(len(grid), 1, -1))[:, 0]
+    width = torch.where(best < _SCAN**2, radius / _SCAN, (3 / _SCAN / mass_sd).clamp(max=1))
+    return Gaussian(
+        prior.names, mean, identity(len(grid), mean) * torch.stack([width, width, width**0][: len(grid)])
+    )
 
 
 def _weigh_frames(clusters: Clusters, prior: Gaussian, frames: Gaussian, rule: Rule) -> Tensor:
@@ -78,14 +101,17 @@ def _moved(frames: Gaussian, log_shares: Tensor, rule: Rule) -> Gaussian:
 
 
 def _on_moving_frames(
-    clusters: Clusters, prior: Gaussian, first: Gaussian, estimate: Tensor
+    clusters: Clusters, prior: Gaussian, first: Gaussian, estimate: Tensor, ln_mass: Tensor
 ) -> tuple[Tensor, Gaussian]:
-    """The log integrals, and one frame on each whole posterior, from a first frame and its estimate."""
+    """The log integrals, and one frame on each whole posterior, from a first frame and its estimate.
+
+    ``ln_mass`` is where each cluster's stand-in lies.
+    """
     with torch.no_grad():
         # The factor is hardly above 1, so nothing farther out than this can beat what has been found.
         under_prior = clusters.log_factor(list(prior.mean))[0, 0].double()
         radius = (-2 * torch.fmax(estimate, under_prior)).nan_to_num(0).clamp(16, 1e6).sqrt()
-        starts = first, Gaussian.standard(first), _scan(clusters, prior.map(Tensor.detach), radius)
+        starts = first, Gaussian.standard(first), _scan(clusters, prior.map(Tensor.detach), radius, ln_mass)
         frames = Gaussian(first.names, *(torch.stack([s[i].detach() for s in starts], -2) for i in (1, 2)))
 
     result, whole = torch.zeros_like(radius), first.map(lambda field: field.detach().clone())
@@ -131,16 +157,23 @@ def integrate(
     log_rest = torch.stack(
         [weight + density for weight, density in zip(draws.log_weights, log_densities, strict=True)]
     )
-    frames = [placement.frame(prior.map(Tensor.detach)) for prior in priors]
+    updated = [prior.map(Tensor.detach).update(placement.stand_in) for prior in priors]
+    frames, log_predicted = [frame for frame, _ in updated], torch.stack([value for _, value in updated])
     log_shares = torch.stack([weigh(clusters, *pair, rule) for pair in zip(priors, frames, strict=True)])
     log_integrals = log_shares.logsumexp(1)
     wiggles = (rule.wiggles @ (log_shares - log_integrals[:, None]).detach().exp()).transpose(0, 1)
     log_integrals = log_integrals.double()
 
-    needed = that_matter(out_of_range(log_integrals, wiggles, placement), log_integrals + log_rest)
+    prior = Gaussian(priors[0].names, *(torch.stack([part[i] for part in priors], -2) for i in (1, 2)))
+    outside = out_of_range(prior, log_integrals, log_integrals - log_predicted, wiggles, placement)
+    needed = that_matter(outside, log_integrals + log_rest)
     for k, index in enumerate(flags.nonzero()[:, 0] for flags in needed):
         if len(index):
-            start = frames[k].select(index), log_integrals[k, index].detach()
+            start = (
+                frames[k].select(index),
+                log_integrals[k, index].detach(),
+                placement.stand_in.centre[0, index],
+            )
             values, found = _on_moving_frames(clusters.select(index), priors[k].select(index), *start)
             log_integrals = log_integrals.index_put((torch.full_like(index, k), index), values)
             frames[k] = Gaussian(found.names, *(frames[k][i].index_copy(-1, index, found[i]) for i in (1, 2)))

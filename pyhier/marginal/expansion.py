@@ -20,6 +20,7 @@ by one Gaussian ``focus`` on that region, which leaves their ratio as it was and
 """
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -60,8 +61,9 @@ class Expansion:
         Each term's part of the mixture, its term of the sparse grid, and its Hermite term, (3, size).
     generation, order
         Each term's generation, and its order in the nuisance parameters, (size,).
-    last
-        The terms of the last generation or the highest order. They come at the end.
+    thirds
+        Three slices of the terms: the earlier ones; those of the generation or the order before the last;
+        and those of the last generation or the highest order.
     """
 
     def __init__(
@@ -81,10 +83,13 @@ class Expansion:
         in_series = (generation <= generations).expand(len(reference.log_weights), -1, -1)
         keys = in_series.nonzero().T
         generation, order = generation[keys[1], keys[2]], grid.orders[keys[1]]
-        is_last = (generation == generations) | ((order == grid.order) & (order > 0))
-        sorting = is_last.long().argsort(stable=True)
+        from_end = torch.minimum(generations - generation, (grid.order - order).where(order > 0, 2)).clamp(
+            max=2
+        )
+        sorting = (-from_end).argsort(stable=True)
         self.keys, self.generation, self.order = keys[:, sorting], generation[sorting], order[sorting]
-        self.size, self.last = len(sorting), slice(int((~is_last).sum()), None)
+        self.size, ends = len(sorting), [int((from_end >= k).sum()) for k in (3, 2, 1, 0)]
+        self.thirds = [slice(*pair) for pair in pairwise(ends)]
         self._plan_sums(len(clusters.measurements.observables), len(clusters.latents), clusters.device)
 
     def _focused(self, gaussian: Gaussian) -> tuple[Gaussian, Tensor | float]:

@@ -29,16 +29,17 @@ class Placement(NamedTuple):
 
     stand_in: GaussianFactor
     log_integral: Tensor
+    log_ratio: Tensor  # of that integral to the stand-in's own
 
     @classmethod
     def of_tensors(cls, tensors: list[Tensor]) -> "Placement":
-        return cls(GaussianFactor(*tensors[:3]), tensors[3])
+        return cls(GaussianFactor(*tensors[:3]), *tensors[3:])
 
     def tensors(self) -> list[Tensor]:
-        return [*self.stand_in, self.log_integral]
+        return [*self.stand_in, self.log_integral, self.log_ratio]
 
     def select(self, index: Tensor | slice) -> "Placement":
-        return Placement(self.stand_in.select(index), self.log_integral[index])
+        return Placement(self.stand_in.select(index), self.log_integral[index], self.log_ratio[index])
 
     def copy(self) -> "Placement":
         return Placement.of_tensors([field.clone() for field in self.tensors()])
@@ -71,8 +72,12 @@ def _match_moments(clusters: Clusters, population: Gaussian, old: Placement) -> 
     # The tenth kept from the old frame stops one heavy node from collapsing the new one.
     unit = identity(len(mean), mean)
     matched = Gaussian.from_covariance(prior.names, mean, 0.9 * covariance + 0.1 * unit).within(frame)
-    new = Placement(_stand_in(prior, matched), log_shares.logsumexp(0).double())
-    change = new.frame(prior).relative_to(frame)
+    stand_in, log_integral = _stand_in(prior, matched), log_shares.logsumexp(0).double()
+    new_frame, log_own_integral = prior.update(stand_in)
+    new, change = (
+        Placement(stand_in, log_integral, log_integral - log_own_integral),
+        new_frame.relative_to(frame),
+    )
     return new, (change.mean.abs().amax(0) > 0.4) | ((change.root - unit).abs().amax((0, 1)) > 0.2)
 
 
@@ -100,12 +105,12 @@ def locate(clusters: Clusters, population: PopulationDraws) -> Placement:
     """Stand-ins for every cluster under one population, from scratch."""
     prior = clusters.prior(population.overall())
     flat = GaussianFactor(prior.mean.clone(), *(field.new_zeros(field.shape) for field in prior[1:]))
-    placement = Placement(flat, prior.mean.new_zeros(len(clusters)))
+    placement = Placement(flat, *prior.mean.new_zeros(2, len(clusters)))
     precise = (clusters.shear.signal_to_noise() > PRECISE).nonzero()[:, 0]
     if len(precise):
         own = prior.select(precise)
         peaks = find_peaks(clusters.select(precise).at(population.nuisance), own)
-        placement.assign(precise, Placement(_stand_in(own, peaks), placement.log_integral[precise]))
+        placement.assign(precise, placement.select(precise)._replace(stand_in=_stand_in(own, peaks)))
     return match(clusters, population, placement)
 
 

@@ -31,7 +31,7 @@ class Rule(NamedTuple):
     log_volumes: Tensor  # (M, R, 1): ln weight + |xi|^2 / 2, for integrals against exp(-|xi|^2 / 2)
     weights: Tensor  # (K,)
     flat: Tensor  # (d, K): the nodes as a list
-    wiggles: Tensor  # (3, K): see `rule`
+    wiggles: Tensor  # (5, K): see `rule`
 
     @property
     def size(self) -> int:
@@ -58,8 +58,8 @@ def _line(order: int) -> np.ndarray:
 def rule(level: int, dimensions: int, dtype: torch.dtype, device: torch.device) -> Rule:
     """The rule at one level.
 
-    Its wiggles are the highest polynomials that it can tell from zero: along the mass, along the size, and
-    their product. They alternate in sign and grow towards the edges. So a posterior has no mean wiggle if
+    Its wiggles are the two highest polynomials that it can tell from zero along the mass and along the size, and
+    the product of the highest. They alternate in sign and grow towards the edges. So a posterior has no mean wiggle if
     the rule resolves it, and a large one if it sits on a single node or runs off an edge.
     """
     orders = ORDERS[level][:dimensions]
@@ -70,7 +70,8 @@ def rule(level: int, dimensions: int, dtype: torch.dtype, device: torch.device) 
     )
     weights = weights.prod(0)
     log_volumes = np.log(weights) + (nodes**2).sum(0) / 2
-    wiggles = np.stack([wiggles[0], wiggles[1], wiggles[0] * wiggles[1]])
+    next_highest = [wiggles[j] * nodes[j] / math.sqrt(orders[j] - 1) for j in (0, 1)]
+    wiggles = np.stack([wiggles[0], wiggles[1], wiggles[0] * wiggles[1], *next_highest])
     with torch.inference_mode(False):
         flat, weights, log_volumes, wiggles = (
             torch.tensor(array, dtype=dtype, device=device)

@@ -1,6 +1,7 @@
 """The `Expansion` as an integrator: its range, its errors, and the ways to reduce them.
 
-A pair of a cluster and a draw is in range if the last terms are a small share of the sum. Within the range
+A pair of a cluster and a draw is in range if the last terms are a small share of the sum, and the draw as
+a whole converges. Within the range
 there are three errors: from the rule that found the averages, from the generations left out, and from the
 orders in the nuisance parameters left out. Each is the end of a sequence of refinements, and is estimated
 from the last two of them by `refinement.extrapolate`.
@@ -20,6 +21,8 @@ from pyhier.population.gaussian import GaussianFactor
 from pyhier.runtime.chunks import each_chunk
 
 _RANGE = 0.03  # the largest share of Z that the last terms may have
+_ALLOWED = 0.05  # error of one draw: this much, and as much again for every 5 that it is from the reference
+_SAMPLE = 512  # clusters on which that is estimated
 _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
 _TERM_COST = 60  # ns for one term's coefficient at one draw
@@ -52,10 +55,6 @@ class Series:
         self.expansion = Expansion(clusters, old.reference, generations, old.grid.of_order(order), old.focus)
         place = {key: i for i, key in enumerate(map(tuple, self.expansion.keys.T.tolist()))}
         self._short_terms = self.rows.new_tensor([place[tuple(key)] for key in self._short.keys.T.tolist()])
-        last = (self.expansion.generation == generations) & (self.expansion.order == 0)
-        self._of_population = last.nonzero()[:, 0].to(
-            self.rows.device
-        )  # the last terms in the population alone
         self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
         self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
         self._average(torch.ones_like(self.rows, dtype=torch.bool))
@@ -87,15 +86,32 @@ class Series:
 
     def _sum(self, rows: slice, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """Z / Z(reference) - 1, (n, S), and flags for where that is out of range."""
-        averages, last = self._averages[rows], self.expansion.last
+        averages, last = self._averages[rows], self.expansion.thirds[2]
         survey, earlier = self._workspace.clusters.shear.catalogue.survey[self.rows[rows]], slice(last.start)
         last_terms = contract(averages[:, last], survey, coefficients[:, last])
         change = contract(averages[:, earlier], survey, coefficients[:, earlier]).add_(last_terms)
         return change, last_terms.detach().abs().sub_(change.detach(), alpha=_RANGE) >= _RANGE
 
     def _far(self, coefficients: Tensor) -> Tensor:
-        """Flags for the draws whose terms grow so much that small last ones could only be chance, (S,)."""
-        return coefficients.detach()[0, self._of_population].abs().amax(0) > 1
+        """Flags for the draws that are out of range for every cluster, (S,).
+
+        The last terms of a draw can be small in each cluster, and yet fall slowly and add up. So what is left
+        out is estimated on a sample of the clusters, and held to a share of what the density may be off by.
+        """
+        expansion, coefficients, count = self.expansion, coefficients.detach(), len(self.rows)
+        sample = slice(None, None, count // _SAMPLE + 1)
+        averages, survey = self._averages[sample], self._workspace.clusters.shear.survey[self.rows[sample]]
+        earlier, before, last = (
+            contract(averages[:, k], survey, coefficients[:, k]) for k in expansion.thirds
+        )
+        ratio = (1 + earlier + before + last).clamp(min=1e-3)
+        converges = last.abs() < _RANGE * ratio  # the others are handed over anyway
+        before, last, log_ratio = (x.where(converges, 0) for x in (before / ratio, last / ratio, ratio.log()))
+        decay = (last.norm(dim=0) / before.norm(dim=0)).nan_to_num(0).clamp(max=0.9)
+        sampling_error = last.square().mean(0).sqrt() * (1 / len(last) - 1 / count) ** 0.5
+        left_out = count * (last.mean(0).abs() - 2 * sampling_error) * decay / (1 - decay)
+        allowed = _ALLOWED * (1 + count * log_ratio.mean(0).abs() / 5)
+        return (left_out > allowed) | (converges.double().mean(0) < 0.5)
 
     def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
         def tiles(some: slice) -> Iterator[Tile]:
@@ -136,7 +152,8 @@ class Series:
         generations, order, levels = expansion.generations, expansion.grid.order, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
         change, outside = self._sum(slice(None), coefficients)
-        outside |= self._far(coefficients)
+        if len(self.rows):
+            outside |= self._far(coefficients)
         scale = (1 / (1 + change)).masked_fill_(outside, 0)  # what is out of range is integrated directly
 
         def of_terms(flags: Tensor) -> Tensor:

@@ -60,14 +60,14 @@ class _Table(NamedTuple):
 
 def _frames(
     clusters: Clusters, placement: Placement, draws: PopulationDraws
-) -> tuple[Gaussian, Tensor, Tensor]:
-    """Prior times stand-in, the log of its integral, and that of all else in Z_i, each (K, n, S).
+) -> tuple[Gaussian, Gaussian, Tensor, Tensor]:
+    """Prior times stand-in, the prior, the log of the former's integral, and that of all else in Z_i, each (K, n, S).
 
     The clusters and their placement have been selected by an index of shape (1, n, 1).
     """
     prior, log_density = clusters.condition(draws.parts.map(lambda field: field.unsqueeze(-2)))
     frame, log_integral = prior.times(placement.stand_in)
-    return frame, log_integral, draws.log_weights[:, None] + log_density
+    return frame, prior, log_integral, draws.log_weights[:, None] + log_density
 
 
 def _tabulate(workspace: Workspace, rows: Tensor, level: int, covered: PopulationDraws) -> _Table:
@@ -161,10 +161,10 @@ class Tables(Quadrature):
         clusters, placement = self.workspace.clusters.select(index), self.workspace.placement.select(index)
 
         def work(some: slice) -> Tile:
-            frames, log_integral, log_rest = _frames(clusters, placement, draws.select(some))
+            frames, prior, log_integral, log_rest = _frames(clusters, placement, draws.select(some))
             log_mean, wiggles, beyond = _read(table, level, frames)
             log_integral = log_integral + log_mean
-            outside = beyond | direct.out_of_range(log_integral, wiggles, placement)
+            outside = beyond | direct.out_of_range(prior, log_integral, log_mean, wiggles, placement)
             log_terms = log_integral + log_rest
             values = log_terms[0] if len(log_terms) == 1 else log_terms.logsumexp(0)
             return Tile(

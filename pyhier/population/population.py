@@ -28,8 +28,8 @@ from pyhier.population import mixture
 from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, SIZE, PopulationDraws
 from pyhier.population.gaussian import Gaussian, regress
 from pyhier.population.mixture import Mixture
-from pyhier.population.published import published
 from pyhier.population.priors import Correlation, prior_of
+from pyhier.population.published import published
 from pyhier.population.relations import Relation
 from pyhier.specification import COMPONENTS, Specification, parameter_names
 

@@ -4,13 +4,14 @@ import numpy as np
 
 from .. import halo
 
-# The lens is held within these ranges, as pyhier's is. So the likelihood is flat beyond them.
-LN_MASS_RANGE = (12.0, 48.0)
-LN_C_RANGE = (-7.0, 9.0)
+# Beyond these ranges the lens has no signal, is far inside its critical curve, or is all but a point mass or a
+# sheet. Holding it there keeps the closed forms within float64.
+LN_MASS_RANGE = (0.0, 130.0)
+LN_C_RANGE = (-130.0, 130.0)
 
 # The NFW profile is read from a table in ln(R / r_s), to 2 parts in 10^6. No node is at R = r_s.
 _STEP = 0.002
-_LN_X = np.arange(-30 + _STEP / 2, 30, _STEP)
+_LN_X = np.arange(-170 + _STEP / 2, 150, _STEP)
 _SIGMA, _DELTA_SIGMA = halo.centred(np.exp(_LN_X))
 # Within 1e-4 r_s the closed forms cancel. Their limits there are ln(2 / x) - 1 and 1 / 2.
 _CORE = np.exp(_LN_X) < 1e-4
@@ -60,9 +61,10 @@ class Profiles:
         """
         ln_mass, ln_c = held(ln_mass, ln_c)
         c = np.exp(ln_c)
+        enclosed = np.where(c < 1e-5, c**2 / 2, np.log1p(c) - c / (1 + c))  # which cancels at small c
         # r_s = r200 / c, and 2 rho_s r_s = M / (2 pi r_s^2 [ln(1 + c) - c / (1 + c)])
         ln_r_s = self.ln_unit_radius[cluster] + ln_mass / 3 - ln_c
-        density = np.exp(ln_mass - 2 * ln_r_s) / (2 * np.pi * (np.log1p(c) - c / (1 + c)))
+        density = np.exp(ln_mass - 2 * ln_r_s) / (2 * np.pi * enclosed)
         origin = (ln_r_s + _LN_X[0]) / _STEP
         for b in range(len(self.gt)):
             position = self.ln_radius[b, cluster] / _STEP - origin
