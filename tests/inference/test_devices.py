@@ -104,7 +104,7 @@ def test_nor_is_one_with_effects_and_other_populations(case, n, monkeypatch):
         "population": {"concentration": "duffy08"},
     }
     monkeypatch.setattr(resolve, "choose_device", lambda _: GPU)
-    monkeypatch.setattr(importance, "_PILOT", 60)
+    monkeypatch.setattr(integrated, "PILOT", 60)
     monkeypatch.setattr(importance.ImportanceSampler, "draw_more", lambda *_: False)
     monkeypatch.setattr(integrated, "_MOST_FLOWS", 0)
     monkeypatch.setattr(integrated, "Schedule", lambda *_, **__: Schedule(GradientDescent, 4, 0.1, 1, 1, 1))
