@@ -13,7 +13,7 @@ _HOMES = {
     "compare": "comparison",
     "mass_ratio": "single",
     "predict": "prediction",
-    "predict_profiles": "newcomers",
+    "predict_profiles": "out_of_sample",
     "prior_sensitivity": "sensitivity",
     "published_concentration": "relations",
     "relation": "relations",

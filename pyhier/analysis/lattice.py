@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhier.model.clusters import COLUMNS, describe
+from pyhier.marginal.cluster_posteriors import COLUMNS, describe
 from pyhier.runtime.chunks import each_chunk
 
 TOLERANCE = 0.03  # in posterior sd
@@ -63,7 +63,7 @@ def _round(
     log_like, used_c = density(index, ln_mass, ln_c)
     log_like = log_like.double().nan_to_num(-1e300, neginf=-1e300)
     weights = (log_like[:, :-1] + (high - low).log()).softmax(1).nan_to_num(1 / count)
-    rows = describe(ln_mass[:, :-1], used_c[:, :-1], weights)
+    rows = describe(ln_mass[:, :-1].T, used_c[:, :-1].T, weights.T).T
 
     best, place = log_like.max(1, True)
     keep = log_like > best - _DEPTH

@@ -51,6 +51,6 @@ def lenses_of(posterior: Posterior) -> tuple[Catalog, Config]:
     """`shear_only` for a run, with the parameters of its effects fixed at their posterior means."""
     catalog, config = shear_only(posterior.catalog, posterior.config)
     effects = {e.name: _fixed(e, config.effects[e.name], posterior) for e in effects_from(config.effects)}
-    if free := list(NuisanceParameters(effects_from(effects), catalog.surveys).scalars):
+    if free := list(NuisanceParameters(effects_from(effects), catalog.surveys).free):
         raise InputError(f"{free[0]} cannot be held at its mean: its effect needs a table of surveys")
     return catalog, msgspec.structs.replace(config, effects=effects)

@@ -68,16 +68,18 @@ def _parts(posterior: Posterior, count: int) -> tuple[np.ndarray, np.ndarray, np
     mu, sigma = posterior.population(count)
     if posterior.config.population.shape != "mixture":
         return mu[:, None], sigma[:, None], np.ones((len(mu), 1))
-    import torch
-
-    from pyhier.model import mixture
-
-    draws, names = posterior.thinned(count), mixture.names(posterior.config.population.components)
-    shape = mixture.Mixture(*torch.tensor(np.stack([draws[name] for name in names], 1)).chunk(3, 1))
-    slopes = regress(sigma, [i for i, name in enumerate(posterior.components) if name in ("lnM", "ln1pz")])
-    parts = shape.parts(*map(torch.tensor, (mu, sigma, slopes[:, 0])))
-    mean, covariance = (np.stack([x.numpy() for x in field], 1) for field in zip(*parts, strict=True))
-    return mean, covariance, shape.weight.numpy()
+    draws, parts = posterior.thinned(count), range(1, posterior.config.population.components + 1)
+    weight, offset, width = (
+        np.stack([draws[f"mixture_{kind}_{k}"] for k in parts], 1) for kind in ("weight", "offset", "width")
+    )
+    # The parts differ in ln M at fixed redshift, and every other component follows by its slope on that.
+    covariates = [i for i, name in enumerate(posterior.components) if name in ("lnM", "ln1pz")]
+    slopes = regress(sigma, covariates)[:, :1]
+    excess_variance = width**2 - (weight * (offset**2 + width**2)).sum(1, keepdims=True)
+    along = slopes[..., None] * slopes[..., None, :]
+    mean = mu[:, None] + slopes * offset[..., None]
+    covariance = sigma[:, None] + along * excess_variance[..., None, None]
+    return mean, covariance, weight
 
 
 def _mixture(posterior: Posterior, count: int) -> tuple[Mixture, np.ndarray, np.ndarray]:
@@ -97,7 +99,7 @@ def _under_mass_function(
     posterior: Posterior, mixture: Mixture, rows: Rows, seen: Measurements, ln_mass: np.ndarray, scale: float
 ) -> tuple[Mixture, Rows]:
     """The same with the mass function's factor, for rows that are measured from ``ln_mass``."""
-    from pyhier.analysis.surfaces import mass_function_tilt
+    from pyhier.analysis.published_corrections import mass_function_tilt
 
     components, typical = posterior.components, mixture.typical()
     ln1pz = np.full(len(ln_mass), np.log1p(posterior.catalog.z_lens).mean())
@@ -193,7 +195,7 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
         columns[f"{name}_mean"] = start[:, i] + scale[i] * result[:, i]
         columns[f"{name}_sd"] = scale[i] * result[:, n + i]
     if held:
-        from pyhier.analysis.surfaces import held_concentration
+        from pyhier.analysis.published_corrections import held_concentration
 
         columns |= held_concentration(posterior, columns)
     columns["trusted"] = (result[:, -1] >= FEWEST_DRAWS) & posterior.trusted

@@ -7,6 +7,7 @@ to subtract. Its tail probability, averaged over the draws, is the posterior pre
 falls below a small level less often than a uniform number would.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,14 +16,17 @@ import torch
 from scipy.special import chdtr, chdtrc
 from torch import Tensor
 
-from pyhier.analysis.members import Nodes, likelihood_of, resolve
+from pyhier.analysis.preparation import clusters_of, pad_bins
 from pyhier.config import load_config
-from pyhier.inference.engine import populations_of
+from pyhier.inference.engine import draws_of
 from pyhier.inference.posterior import Posterior
-from pyhier.likelihood.shear import ShearLikelihood
-from pyhier.model import kernel, sites
-from pyhier.model.population import Populations
-from pyhier.population.gaussian import total
+from pyhier.likelihood import forward
+from pyhier.likelihood.forward import Haloes
+from pyhier.marginal import cluster_posteriors
+from pyhier.marginal.cluster_posteriors import WeightedNodes
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.placement import locate
+from pyhier.population.draws import HALO_MASS, PopulationDraws
 from pyhier.runtime.chunks import in_chunks
 
 LEVEL = 0.005  # a test fails below this p-value
@@ -100,8 +104,8 @@ class PredictiveCheck:
         return f"<PredictiveCheck {'passed' if self.passed else 'FAILED'}: {tests}>"
 
 
-def _likelihood(posterior: Posterior, rows: np.ndarray | slice) -> ShearLikelihood:
-    return likelihood_of(posterior, posterior.catalog.select(rows))
+def _clusters(posterior: Posterior, rows: np.ndarray) -> Clusters:
+    return clusters_of(posterior, posterior.catalog.select(rows))
 
 
 def for_few_clusters(posterior: Posterior) -> Posterior:
@@ -109,49 +113,63 @@ def for_few_clusters(posterior: Posterior) -> Posterior:
     return replace(posterior, config=load_config(posterior.config, device="cpu", compile=False))
 
 
-def _thrift(likelihood: ShearLikelihood) -> int:
+def _thrift(clusters: Clusters) -> int:
     """How many times fewer draws to take. With unknown offsets, each costs dozens of profiles."""
-    return 4 if likelihood.mixed else 1
+    return 4 if clusters.shear.unknown_offsets else 1
 
 
-def _resample(likelihood: ShearLikelihood, populations: Populations, levels: Tensor) -> Tensor:
-    """The halo's ln M and then a point, (1 + d, N, S, K), from two uniform ``levels`` (2, N, S, K)."""
+def _resample(clusters: Clusters, populations: PopulationDraws, uniform: Tensor) -> Tensor:
+    """K draws of each cluster under each of S populations: the halo's ln M, then the latent variables.
 
-    def reduce(nodes: Nodes) -> Tensor:
-        weights, (place, spare) = nodes.log_weight.softmax(2), levels[:, nodes.rows].to(likelihood.dtype)
-        chosen = torch.searchsorted(weights.cumsum(2), place.contiguous()).clamp(max=weights.shape[2] - 1)
+    The result is (1 + d, K, S, N). Of the ``uniform`` numbers, (2, K, S, N), the first picks a node, and the
+    second a halo mass given that node's lensing mass.
+    """
 
-        def pick(values: list[Tensor]) -> Tensor:
-            joined = torch.cat([value.expand_as(nodes.parts[0].log_weight) for value in values], 2)
-            return joined.gather(2, chosen).double()
+    def reduce(index: Tensor, nodes: WeightedNodes) -> Tensor:
+        weights = nodes.log_weight.softmax(0)
+        for_node, for_mass = uniform[..., index].to(weights.dtype)
+        below = weights.cumsum(0).movedim(0, -1).contiguous()
+        chosen = torch.searchsorted(below, for_node.movedim(0, -1).contiguous())
+        chosen = chosen.movedim(-1, 0).clamp(max=len(weights) - 1)
 
-        x = [pick([part.x[j] for part in nodes.parts]) for j in range(likelihood.dimensions)]
-        ln_mass = x[0]
-        if populations.hidden:
-            given = [part.joint.map(lambda entry: entry[..., None]).given(part.x) for part in nodes.parts]
-            sd = pick([total(u * u for u in halo.root[0]).sqrt() for halo in given])
-            ln_mass = pick([halo.mean[0] for halo in given]) + sd * torch.special.ndtri(spare)
-        effective = 1 / weights.square().sum(2).mean(1, keepdim=True)
-        return torch.cat([torch.stack([ln_mass, *x], 1).flatten(1), effective], 1)
+        def pick(values: Tensor) -> Tensor:
+            return values.expand_as(weights).gather(0, chosen).double()
 
-    rows = resolve(likelihood, populations, _BLOCK, _ENOUGH, reduce)
-    return rows[:, :-1].unflatten(1, (-1, *levels.shape[2:])).transpose(0, 1)
+        x = [pick(values) for values in nodes.x]
+        hidden = {name: (pick(mean), pick(variance)) for name, (mean, variance) in nodes.hidden.items()}
+        picked = nodes._replace(x=x, hidden=hidden)
+        ln_mass = cluster_posteriors.halo_masses(picked, torch.special.ndtri(for_mass))
+        effective = 1 / weights.square().sum(0).mean(0, keepdim=True)
+        return torch.cat([torch.stack([ln_mass, *x]).flatten(0, 2), effective])
+
+    placement = locate(clusters, populations.average())
+    rows = cluster_posteriors.resolve(clusters, placement, populations, _BLOCK, _ENOUGH, reduce)
+    return rows[:-1].unflatten(0, (-1, *uniform.shape[1:3]))
 
 
-def _shear(likelihood: ShearLikelihood, local: Tensor, x: Tensor, quantile: Tensor) -> Tensor:
-    """The model and the whitened data less it, (2, N, B, S K), at points (d, N, S, K)."""
+def _shear(clusters: Clusters, nuisance: Tensor, x: Tensor, quantile: Tensor, width: int) -> Tensor:
+    """The model's shear and the whitened data less it, (width, 2, K, S, N), at points (d, K, S, N).
+
+    Each of the S draws has its own ``nuisance`` parameters. A ``quantile``, (K, S, N), picks any offset.
+    """
+    draws = nuisance.shape[-1]
 
     def work(rows: slice) -> Tensor:
-        part, level = likelihood.select(rows).for_draws(local), quantile[rows].flatten(0, 1)
-        points = list(x[:, rows].flatten(1, 2))
-        shear = part.predict(points, level)
-        residuals = -part.whiten(kernel.residual(shear, part.bins))
-        both = torch.stack([shear, residuals.to(shear.dtype)], 1)
-        return both.unflatten(0, (-1, len(local))).movedim(1, 3).flatten(3)
+        index = torch.arange(len(clusters))[rows]
+        # Each pair of a draw and a cluster is a cluster of its own.
+        pairs = clusters.select(index.repeat(draws)).at(nuisance.repeat_interleave(len(index), -1))
+        haloes = pairs.haloes(list(x[..., rows].flatten(2)))
+        shear = pairs.shear.predict(haloes, quantile[..., rows].flatten(1))
+        both = torch.cat([shear, -pairs.shear.residuals(shear)], 1)
+        return pad_bins(both.unflatten(-1, (draws, -1)), width)
 
-    offsets = likelihood.optics.offset_count if likelihood.optics else 1
-    cost = quantile[0].numel() * likelihood.table.shape[1] * offsets
-    return in_chunks(work, len(likelihood), cost, likelihood.device).transpose(0, 1)
+    cost = quantile[..., 0].numel() * width * clusters.shear.rings_per_bin
+    return in_chunks(work, len(clusters), cost, clusters.device, -1)
+
+
+def _by_cluster(values: Tensor) -> np.ndarray:
+    """(..., K, S, N) as (N, ..., S K)."""
+    return values.movedim(-1, 0).mT.flatten(-2).double().numpy()
 
 
 @torch.no_grad()
@@ -166,17 +184,19 @@ def draw_clusters(posterior: Posterior, rows: np.ndarray, draws: int = 1024) -> 
         How many for each cluster, rounded up to a multiple of the population draws used.
     """
     posterior = for_few_clusters(posterior)
-    likelihood = _likelihood(posterior, rows)
-    populations = populations_of(
-        posterior, likelihood, (64 if len(rows) <= 200 else 16) // _thrift(likelihood)
-    )
-    rng, count = np.random.default_rng(posterior.config.seed), populations.count
-    levels = torch.from_numpy(rng.uniform(1e-6, 1 - 1e-6, (3, len(rows), count, -(-draws // count))))
-    points = _resample(likelihood, populations, levels[:2])
-    ln_mass, ln_lensing_mass, ln_c = points[:3].flatten(2)
-    shear, residuals = _shear(likelihood, populations.local, points[1:], levels[2])
-    fields = ln_mass, likelihood.concentration(ln_lensing_mass, ln_c), shear, residuals
-    return ClusterDraws(*(value.double().numpy() for value in fields))
+    clusters = _clusters(posterior, rows)
+    populations = draws_of(posterior, (64 if len(rows) <= 200 else 16) // _thrift(clusters))
+    each = math.ceil(draws / populations.size)
+    rng = np.random.default_rng(posterior.config.seed)
+    uniform = rng.uniform(1e-6, 1 - 1e-6, (3, len(rows), populations.size, each))
+    levels = torch.from_numpy(uniform).transpose(1, 3)
+
+    points = _resample(clusters, populations, levels[:2])
+    ln_mass, x = points[0], points[1:]
+    ln_c = clusters.haloes(list(x)).ln_c
+    width = posterior.catalog.radius.shape[1]
+    shear, residuals = _shear(clusters, populations.nuisance, x, levels[2], width).unbind(1)
+    return ClusterDraws(*map(_by_cluster, (ln_mass, ln_c, shear, residuals)))
 
 
 def sample_rows(count: int, most: int) -> np.ndarray:
@@ -190,16 +210,15 @@ def sample_rows(count: int, most: int) -> np.ndarray:
 def _suspects(posterior: Posterior, index: np.ndarray, bins: np.ndarray) -> np.ndarray:
     """The clusters that fit worst at their median mass and concentration: one point each, for a million."""
     columns = [posterior.clusters[f"{name}{posterior.mass_definition}_q50"][index] for name in "Mc"]
-    medians = torch.tensor(np.log(columns))[..., None]
-    populations = populations_of(posterior, _likelihood(posterior, index[:1]), 64)
+    medians = torch.tensor(np.log(columns))
+    population = draws_of(posterior, 64).average()
 
     def work(rows: slice) -> Tensor:
-        likelihood = _likelihood(posterior, index[rows]).at(populations.local.mean(0))
-        ln_mass, ln_c = medians[:, rows]
-        x = [ln_mass, 2 * ln_c - likelihood.concentration(ln_mass, ln_c)]
-        if populations.hidden:  # the table has no lensing masses
-            x = list(sites.locate(likelihood, populations.average()).centre[..., None].unbind(1))
-        return -2 * likelihood.log_prob(x)[:, 0]
+        clusters = _clusters(posterior, index[rows]).at(population.nuisance)
+        haloes = Haloes.of(*medians[:, rows])
+        if HALO_MASS in population.parts.names:  # the table has no lensing masses
+            haloes = clusters.haloes(list(locate(clusters, population).stand_in.centre))
+        return -2 * clusters.shear.log_prob(haloes)[0, 0]
 
     cost = 2 * posterior.catalog.radius.shape[1]
     chi_square, bins = in_chunks(work, len(index), cost, torch.device("cpu")).numpy(), bins[index]
@@ -208,8 +227,15 @@ def _suspects(posterior: Posterior, index: np.ndarray, bins: np.ndarray) -> np.n
     return index[np.argpartition(-score, min(_SUSPECTS, len(score) - 1))[:_SUSPECTS]]
 
 
+def _whitened_data(posterior: Posterior, rows: np.ndarray) -> np.ndarray:
+    """Some clusters' measured shear in units of its errors, (N, B)."""
+    bins = _clusters(posterior, rows).shear.bins()
+    whitened = forward.whiten(forward.by_bin(bins.shear), bins).flatten(1)
+    return pad_bins(whitened, posterior.catalog.radius.shape[1]).T.double().numpy()
+
+
 def _scatter(chi_square: np.ndarray, bins: int) -> Finding:
-    """From each draw's total chi-square. Too little is as wrong as too much."""
+    """The test of scatter, from each draw's total chi-square. Too little is as wrong as too much."""
     above, below = chdtrc(bins, chi_square).mean(), chdtr(bins, chi_square).mean()
     meaning = (
         "The data scatter by more than their errors: these are too small, or the model is wrong."
@@ -255,7 +281,7 @@ def predictive_check(posterior: Posterior) -> PredictiveCheck:
     posterior, catalog = for_few_clusters(posterior), posterior.catalog
     bins, index = np.count_nonzero(catalog.used, axis=1), np.flatnonzero(catalog.has_profile)
     # Any one draw of any random sample makes a valid test, so thrift costs only some power.
-    thrift = _thrift(_likelihood(posterior, index[:1]))
+    thrift = _thrift(_clusters(posterior, index[:1]))
     sample = index[sample_rows(len(index), max(_MOST_BINS // min(thrift, 2) // catalog.radius.shape[1], 40))]
     others = sample[:0]
     if len(sample) < len(index):
@@ -273,8 +299,8 @@ def predictive_check(posterior: Posterior) -> PredictiveCheck:
         "At least one cluster fits worse than chance allows; look at the worst-fitting profiles.",
     )
 
-    checked, likelihood = catalog.select(sample), _likelihood(posterior, sample)
-    used, seen = checked.used, likelihood.whiten(likelihood.bins.shear).double().numpy()
+    checked = catalog.select(sample)
+    used, seen = checked.used, _whitened_data(posterior, sample)
     residuals = draws.residuals[:n][used]
     radii = checked.radius_mpc(posterior.config.cosmology)[used]
     shape, *stack = _shape(radii, seen[used] - residuals, residuals)

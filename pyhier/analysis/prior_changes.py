@@ -11,7 +11,7 @@ from pyhier.config import Config, load_config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.likelihood.effects import effects_from
-from pyhier.likelihood.nuisance import NuisanceParameters, Scalar
+from pyhier.likelihood.nuisance import FreeParameter, NuisanceParameters
 from pyhier.specification import COMPONENTS, ObservablePrior
 
 Change = Mapping[str, float]
@@ -28,8 +28,8 @@ def _idle(posterior: Posterior, key: str) -> str | None:
     return "it has no redshift component" if ".redshift_slope_" in key and not evolves else None
 
 
-def _scalars(posterior: Posterior, config: Config) -> dict[str, Scalar]:
-    return NuisanceParameters(effects_from(config.effects), posterior.catalog.surveys).scalars
+def _scalars(posterior: Posterior, config: Config) -> dict[str, FreeParameter]:
+    return NuisanceParameters(effects_from(config.effects), posterior.catalog.surveys).free
 
 
 def _path(posterior: Posterior, key: str) -> list[str]:
@@ -128,5 +128,5 @@ def log_prior(posterior: Posterior, config: Config) -> np.ndarray:
         total += _normal(mu[:, i], prior.mu_mean, prior.mu_sd) * (i in free)
         total += _gamma(draws[f"tau_{name}" if i in free else "scatter_lnc"], prior.tau_shape, prior.tau_rate)
     for name, scalar in _scalars(posterior, config).items():
-        total += scalar.log_prior(scalar.unconstrain(torch.tensor(draws[name]))).numpy()
+        total += scalar.distribution().log_prob(torch.tensor(draws[name])).numpy()
     return total

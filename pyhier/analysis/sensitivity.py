@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pyhier.analysis.members import here
+from pyhier.analysis.preparation import on_this_machine
 from pyhier.analysis.prior_changes import Change, changed, log_prior, standard_changes
 from pyhier.catalog import Catalog
 from pyhier.config import Config, load_config
@@ -82,12 +82,12 @@ class Sensitivity:
 
 
 def for_refit(config: Config) -> Config:
-    """On this machine, and by the default method."""
-    return load_config(here(config), ess=min(config.ess, 4000), method="svi", latents="integrated")
+    """The config for another fit: on this machine, by the default method, and with a bounded ESS."""
+    return load_config(on_this_machine(config), ess=min(config.ess, 4000), method="svi", latents="integrated")
 
 
 def refit(posterior: Posterior, config: Config, catalog: Catalog | None = None) -> Posterior:
-    """The run's catalogue, or a part of it, under another settled config."""
+    """A fit of the run's catalogue, or of a part of it, under another resolved config."""
     return infer(
         catalog or posterior.catalog, for_refit(config), with_redshift="ln1pz" in posterior.components
     )

@@ -10,14 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from pyhier.analysis.components import regress
-from pyhier.analysis.members import FEWEST_NODES, likelihood_of, pooled, resolve
+from pyhier.analysis.preparation import clusters_of
 from pyhier.errors import InputError
+from pyhier.inference.engine import population_of
 from pyhier.inference.posterior import Posterior
-from pyhier.model.clusters import COLUMNS
-from pyhier.model.hierarchy import population_of
-from pyhier.specification import COMPONENTS
+from pyhier.marginal import cluster_posteriors
+from pyhier.marginal.cluster_posteriors import COLUMNS, FEWEST_NODES, WeightedNodes
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.placement import locate
+from pyhier.population.draws import PopulationDraws
+from pyhier.specification import COMPONENTS, parameter_names
 
 _MULTIPLES = np.logspace(1, -3, 13)  # of the fitted variance
 _NODES = 512
@@ -66,22 +71,34 @@ def _index(ids: np.ndarray, clusters: ArrayLike | slice | None) -> np.ndarray:
         raise InputError(f"clusters must be ids, flags, or positions below {len(ids)}") from None
 
 
-def _stretched(posterior: Posterior, sigma: np.ndarray, factor: float) -> np.ndarray:
-    """Sigma with ln M stretched by a factor. Observables and a held concentration keep their relations."""
+def _stretched(posterior: Posterior, mu: np.ndarray, sigma: np.ndarray, factor: float) -> PopulationDraws:
+    """The mean population with ln M stretched. Observables and a held concentration keep their relations."""
     held = ["lnc"] * (posterior.config.population.concentration != "free")
     free = [i for i, name in enumerate(posterior.components) if name in COMPONENTS and name not in held]
     linear = np.eye(len(sigma))
     linear[:, 0] += (factor - 1) * regress(sigma, free)[0]
-    return linear @ sigma @ linear.T
+    sigma = linear @ sigma @ linear.T
+    tau = np.sqrt(sigma.diagonal())
+    rho = (sigma / np.outer(tau, tau).clip(min=1e-300))[np.triu_indices(len(tau), 1)]
+
+    means = {name: values.mean() for name, values in posterior.thinned().items()}
+    for name in means:
+        if name.startswith(("mixture_offset", "mixture_width")):
+            means[name] *= factor
+    means.update(zip(parameter_names(posterior.components), [*mu, *tau, *rho], strict=True))
+    reported = {name: torch.tensor([value], dtype=torch.float64) for name, value in means.items()}
+    return population_of(posterior).draws_of_reported(reported)
 
 
-def _named(posterior: Posterior, factor: float) -> dict[str, torch.Tensor]:
-    """Each parameter's mean, (1,), with the lengths of a mixture stretched."""
-    lengths = ("mixture_offset", "mixture_width")
-    return {
-        name: torch.tensor(values.mean(keepdims=True)) * (factor if name.startswith(lengths) else 1)
-        for name, values in posterior.thinned().items()
-    }
+def _summarise(clusters: Clusters, population: PopulationDraws) -> np.ndarray:
+    """The `cluster_posteriors.columns` as rows, under one population. The last row counts effective nodes."""
+
+    def reduce(index: Tensor, nodes: WeightedNodes) -> Tensor:
+        return cluster_posteriors.by_evidence(clusters.select(index), nodes)
+
+    placement = locate(clusters, population.to(clusters.device))
+    rows = cluster_posteriors.resolve(clusters, placement, population, _NODES, _NODES / 4, reduce)
+    return rows.cpu().numpy()
 
 
 def shrinkage(
@@ -112,17 +129,14 @@ def shrinkage(
         raise InputError("no cluster was chosen")
 
     mu, sigma = (draws.mean(0) for draws in posterior.population())
-    likelihood = likelihood_of(posterior, posterior.catalog.select(index), _NODES * len(values))
-    population = population_of(posterior.config, likelihood)
+    chosen = clusters_of(posterior, posterior.catalog.select(index), _NODES * len(values))
     mean, sd = np.full((len(values), len(index)), mu[0]), np.zeros((len(values), len(index)))
     resolved = np.ones(len(values), bool)
     for i in np.flatnonzero(values > 1e-10):
         factor = np.sqrt(values[i] / sigma[0, 0])
-        covariance = torch.tensor(_stretched(posterior, sigma, factor))
-        populations = population.restore(torch.tensor(mu)[None], covariance[None], _named(posterior, factor))
-        rows = resolve(likelihood, populations, _NODES, _NODES / 4, pooled).cpu().numpy()
-        mean[i], sd[i] = rows[:, COLUMNS.index("lnM_mean")], rows[:, COLUMNS.index("lnM_sd")]
-        resolved[i] = rows[:, -1].min() >= FEWEST_NODES
+        rows = _summarise(chosen, _stretched(posterior, mu, sigma, factor))
+        mean[i], sd[i] = rows[COLUMNS.index("lnM_mean")], rows[COLUMNS.index("lnM_sd")]
+        resolved[i] = rows[-1].min() >= FEWEST_NODES
     return Shrinkage(values, index, mean, sd, fitted, resolved)
 
 

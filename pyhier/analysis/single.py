@@ -11,18 +11,20 @@ from torch import Tensor
 
 from pyhier.analysis import lattice
 from pyhier.analysis.lenses import lenses_of, shear_only
-from pyhier.analysis.members import likelihood_for
+from pyhier.analysis.preparation import clusters_for
 from pyhier.analysis.relations import PUBLISHED, published_concentration
 from pyhier.catalog import Catalog
 from pyhier.config import Config
 from pyhier.errors import InputError
 from pyhier.inference.engine import cluster_table
 from pyhier.inference.posterior import Posterior
-from pyhier.inference.resolve import complete
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
-from pyhier.model.clusters import COLUMNS
-from pyhier.model.sites import find_peaks
+from pyhier.marginal.cluster_posteriors import COLUMNS
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.peaks import find_peaks
 from pyhier.population.gaussian import Gaussian
+from pyhier.population.resolve import resolve_model
 
 MASS_RANGE = (1e13, 1e16)  # Msun, the paper's
 CONCENTRATION_RANGE = (1.0, 20.0)
@@ -77,13 +79,21 @@ def _ln_range(name: str, ends: tuple[float, float], lowest: float, highest: floa
     return float(np.log(ends[0])), float(np.log(ends[1]))
 
 
-def _peaks(likelihood: ShearLikelihood, box: lattice.Box) -> Tensor:
-    ends = torch.tensor([box.ln_mass, box.ln_c or (0.0, 2.0)], dtype=torch.float64, device=likelihood.device)
-    peaks = ends.mean(1).repeat(len(likelihood), 1)
-    thin = (likelihood.signal_to_noise() > _THIN).nonzero()[:, 0]
+def _peaks(clusters: Clusters, box: lattice.Box) -> Tensor:
+    """ln M and ln c, (N, 2): at the peak of each thin likelihood, and otherwise in the middle of the box."""
+    ends = torch.tensor([box.ln_mass, box.ln_c or (0.0, 2.0)], dtype=torch.float64, device=clusters.device)
+    middle = ends.mean(1)
+    peaks = middle.repeat(len(clusters), 1)
+    thin = (clusters.shear.signal_to_noise() > _THIN).nonzero()[:, 0]
     if len(thin):
-        wide = Gaussian.from_moments(ends.mean(1), (ends.diff()[:, 0] / 2).square().diag())
-        peaks[thin] = find_peaks(likelihood.select(thin), wide)[0]
+        # A Gaussian as wide as the box, in the latent variables.
+        mean = torch.stack(Haloes.of(*middle)[:2])
+        loadings = torch.stack(Haloes.of(*(ends.diff()[:, 0] / 2).diag())[:2])
+        wide = Gaussian.from_loadings(clusters.latents, mean[..., None], loadings[..., None])
+        part = clusters.select(thin)
+        prior = part.prior(wide)
+        found = Haloes(*find_peaks(part, prior).within(prior).mean)
+        peaks[thin] = torch.stack([found.ln_mass, found.ln_c], 1)
     return peaks
 
 
@@ -93,7 +103,8 @@ def _density(likelihood: ShearLikelihood, box: lattice.Box, table: Tensor | None
             position = (ln_mass - box.ln_mass[0]) / (box.ln_mass[1] - box.ln_mass[0]) * (_KNOTS - 1)
             cell, knots = position.long().clamp(0, _KNOTS - 2), table[index]
             ln_c = knots.gather(1, cell).lerp(knots.gather(1, cell + 1), position - cell)
-        return likelihood.select(index).log_prob([ln_mass, ln_c]), ln_c
+        haloes = Haloes.of(ln_mass.T.contiguous(), ln_c.T.contiguous())
+        return likelihood.select(index).log_prob(haloes)[0].T, ln_c
 
     return density
 
@@ -131,11 +142,12 @@ def single_fits(
         catalog, config = lenses_of(source)
     else:
         catalog, config = shear_only(whole, config or Config())
-        config = complete(catalog, config, with_redshift=True)
+        config = resolve_model(catalog, config, with_redshift=True)
     definition = config.model.mass_definition
     free = _ln_range("concentration", concentration_range, 0.01, 1000) if concentration == "free" else None
     box = lattice.Box(_ln_range("mass", mass_range, 1e8, 1e17), free)
-    likelihood, table = likelihood_for(catalog, config, False, _POINTS if free else 0), None
+    clusters = clusters_for(catalog, config, False, _POINTS if free else 0)
+    likelihood, table = clusters.shear, None
     if free is None:
         masses = np.exp(np.linspace(*box.ln_mass, _KNOTS))
         values = published_concentration(
@@ -144,10 +156,10 @@ def single_fits(
         table = torch.tensor(np.log(values), device=likelihood.device)
     density, bins = _density(likelihood, box, table), catalog.radius.shape[1]
     rows, best, error = (
-        part.cpu().numpy() for part in lattice.integrate(density, box, _peaks(likelihood, box), bins)
+        part.cpu().numpy() for part in lattice.integrate(density, box, _peaks(clusters, box), bins)
     )
-    nothing = torch.zeros(len(catalog), 1, dtype=torch.float64, device=likelihood.device)  # a halo of 1 Msun
-    gain = 2 * (best - likelihood.log_prob([nothing, nothing])[:, 0].cpu().numpy())
+    nothing = torch.zeros(len(catalog), dtype=torch.float64, device=likelihood.device)  # a halo of 1 Msun
+    gain = 2 * (best - likelihood.log_prob(Haloes.of(nothing, nothing))[0, 0].cpu().numpy())
     strength = np.sqrt(gain.clip(min=0))
     extra = {"signal_to_noise": strength, "upper_limit": strength < detection, "error": error}
     named = {f"{definition} {name}": values for name, values in zip(COLUMNS, rows.T, strict=True)}

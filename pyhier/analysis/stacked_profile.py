@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyhier.analysis.preparation import pad_bins
 from pyhier.analysis.single import SingleFits, single_fits
 from pyhier.catalog import Catalog
 from pyhier.catalog.profiles import Profiles
@@ -15,6 +16,7 @@ from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
 from pyhier.likelihood.bins import with_noise
 from pyhier.likelihood.effects import effects_from
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.runtime.chunks import in_chunks
 
@@ -98,16 +100,18 @@ def stack_profiles(catalog: Catalog, cosmology: Cosmology | None = None, bins: i
 def _mean_shear(catalog: Catalog, config: Config, halo: SingleFits) -> np.ndarray:
     """(N, B): what each cluster would show if it were this halo, averaged over the prior of any offset."""
     blind = replace(catalog, error=1e6 * catalog.error, covariance=None)  # so that the data choose no offset
-    likelihood = ShearLikelihood.from_catalog(blind, config, with_redshift=False)
-    optics, size = likelihood.optics, len(catalog)
-    count = min(max(_OFFSETS // size, 8), 512) if optics and optics.mixed else 1
-    quantile = torch.tensor((np.arange(count) + np.random.default_rng(0).random((size, 1))) / count)
-    x = [torch.tensor(halo[f"{name}_mean"]).expand(size, count) for name in ("lnM", "lnc")]
+    likelihood = ShearLikelihood.from_catalog(blind, config)
+    size, width = catalog.radius.shape
+    count = min(max(_OFFSETS // size, 8), 512) if likelihood.unknown_offsets else 1
+    quantile = torch.tensor((np.arange(count)[:, None] + np.random.default_rng(0).random(size)) / count)
+    one = Haloes.of(torch.tensor(halo["lnM_mean"]), torch.tensor(halo["lnc_mean"]))
+    copies = one._replace(ln_mass=one.ln_mass.expand(count, 1, 1))  # one block, with one scale radius
 
     def work(rows: slice) -> Tensor:
-        return likelihood.select(rows).predict([value[rows] for value in x], quantile[rows]).mean(2)
+        shear = likelihood.select(rows).predict(copies, quantile[:, None, rows])
+        return pad_bins(shear.mean((1, 2)), width).T
 
-    cost = count * catalog.radius.shape[1] * (optics.offset_count if optics else 1)
+    cost = count * width * likelihood.offset_count
     return in_chunks(work, size, cost, likelihood.device).numpy()
 
 

@@ -6,26 +6,24 @@ the shear alone, and so give lensing masses.
 """
 
 from dataclasses import dataclass
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from pyro.distributions import Beta
 
 from pyhier.analysis.lenses import lenses_of
 from pyhier.analysis.sensitivity import for_refit, refit
 from pyhier.analysis.stacked_profile import fit_stack
 from pyhier.catalog import Catalog
 from pyhier.config import Config, load_config
-from pyhier.inference.engine import build_likelihood, posterior_of
+from pyhier.inference.engine import posterior_of
 from pyhier.inference.integrated import fit_integrated
 from pyhier.inference.posterior import Posterior
-from pyhier.model.hierarchy import population_of
+from pyhier.inference.resolve import prepare_clusters
+from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext
 
 _SHAPE = 1e4  # of a Gamma prior that holds a scatter to 1%
-_UNCORRELATED = 1e6  # the shape of a Beta prior that holds a correlation within 0.001 of zero
 _SHARED = {"one mass": ("lnM",), "one concentration": ("lnc",), "one of each": ("lnM", "lnc")}
 
 
@@ -49,7 +47,8 @@ class Stacking:
         By name: "hierarchical", "one mass", "one concentration", "one of each" and "stacked profile".
     fits
         The posteriors of the three refits. A run that is more than a Gaussian of lensing masses has a
-        fourth, "hierarchical", so that all rows describe the same clusters and the same mass.
+        fourth, "hierarchical", so that all rows describe the same clusters and the same mass. The
+        correlations of a shared quantity are zero, and are listed in each posterior's ``fixed``.
     profile
         The stacked profile, as a catalogue of one cluster, with the imprint of any effects divided out.
     mass_definition
@@ -109,14 +108,16 @@ def _fit_shared(
     would shift the means in proportion to the scatter, and make the quadrature many times slower.
     """
     priors = {name: {"tau_shape": _SHAPE, "tau_rate": _SHAPE / tau} for name, tau in scatters.items()}
-    config, job = load_config(for_refit(config), priors=priors), RunContext(config.seed)
-    likelihood = build_likelihood(catalog, config, with_redshift, job.team)
-    population = population_of(config, likelihood)
-    held = torch.tensor([a in scatters or b in scatters for a, b in combinations(population.components, 2)])
-    shape = population.priors["partial"].concentration1.masked_fill(held, _UNCORRELATED)
-    population.priors["partial"] = Beta(shape, shape, validate_args=False)
+    config = load_config(for_refit(config), priors=priors)
+    context = RunContext(config.seed)
+    clusters = prepare_clusters(catalog, config, with_redshift, context.processes)
+    correlations = ["rho_lnM_lnc"]
+    if with_redshift:
+        correlations = ["partial_rho_lnM_lnc", *(f"rho_{name}_ln1pz" for name in scatters)]
+    held = dict.fromkeys(correlations, 0.0)
+    population = Population(config, clusters.components, clusters.shear.nuisance, held)
     with torch.enable_grad():
-        estimate = fit_integrated(likelihood, population, config, job)
+        estimate = fit_integrated(clusters, population, config, context)
     return posterior_of(estimate, population, catalog, config)
 
 

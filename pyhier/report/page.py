@@ -57,9 +57,9 @@ def _number(value: float | None, limit: float | None = None) -> str:
 
 
 def _priors(posterior: Posterior) -> dict[str, Prior]:
-    """Of the shared parameters."""
-    shared = NuisanceParameters(effects_from(posterior.config.effects), posterior.catalog.surveys)
-    return {name: scalar.prior for name, scalar in shared.scalars.items()}
+    """The priors of the fitted nuisance parameters, by name."""
+    nuisance = NuisanceParameters(effects_from(posterior.config.effects), posterior.catalog.surveys)
+    return {name: parameter.prior for name, parameter in nuisance.free.items()}
 
 
 def _relations(posterior: Posterior) -> dict[str, dict[str, Any]]:

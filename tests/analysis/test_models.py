@@ -15,12 +15,11 @@ import pyhier
 from pyhier import analysis
 from pyhier.analysis import conditioning, predictive, prior_changes
 from pyhier.analysis.lenses import lenses_of
-from pyhier.analysis.members import likelihood_of
 from pyhier.analysis.stacked_profile import fit_stack
-from pyhier.inference.engine import settle
+from pyhier.inference.engine import population_of
+from pyhier.inference.resolve import resolve_config
 from pyhier.lensing.literature import ln_mass_function
-from pyhier.model import surfaces
-from pyhier.model.hierarchy import population_of
+from pyhier.population.published import published
 from pyhier.runtime.processes import ProcessGroup
 
 Z, PIVOT, WIDTH, DRAWS = 0.3, 33.0, 0.8, 64
@@ -60,9 +59,9 @@ def run(fit, with_draws):
 
     @cache
     def make(model):
-        config = settle(catalog, pyhier.load_config(MODELS[model], device="cpu"), ProcessGroup())
+        config = resolve_config(catalog, pyhier.load_config(MODELS[model], device="cpu"), ProcessGroup())
         ln_c, c_slopes = 1.2, [-0.1, 0.0]
-        if held := surfaces.of(config, True, "cpu")[1]:
+        if held := published(config, True, "cpu")[1]:
             ln_c, c_slopes = held.ln_c, [held.mass_slope, held.redshift_slope]
         slopes = np.array(
             [[1, 0, 0, 0], [c_slopes[0], 1, c_slopes[1], 0], [0, 0, 1, 0], [T_SLOPE, 0, 0.5, 1]]
@@ -200,8 +199,7 @@ def test_relations_say_what_they_are(run):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_ratio_of_priors_is_the_models_own(run, model):
     posterior = run(model)
-    likelihood = likelihood_of(posterior, posterior.catalog)
-    old = population_of(posterior.config, likelihood)
+    old = population_of(posterior)
     u = old.prior_mean() + 0.5 * torch.tensor(np.random.default_rng(0).normal(size=(50, old.size)))
     draws = dict(zip(old.names, old.parameters(u).T[:, None].numpy(), strict=True))
     posterior = replace(posterior, draws=draws, fixed=old.fixed)
@@ -210,7 +208,7 @@ def test_the_ratio_of_priors_is_the_models_own(run, model):
     changes += [{"effects.lensing_mass.scatter.mean": 0.2}] * (model == "lensing mass")
     for change in changes:
         config = prior_changes.changed(posterior, change)
-        new = population_of(config, likelihood_of(replace(posterior, config=config), posterior.catalog))
+        new = population_of(replace(posterior, config=config))
         ratio = prior_changes.log_prior(posterior, config) - prior_changes.log_prior(
             posterior, posterior.config
         )
@@ -243,7 +241,7 @@ def calibrated(fit):
     means = {f"calibration_shear_bias_{name}": value for name, value in BIAS.items()}
     return replace(
         fit,
-        config=settle(catalog, pyhier.load_config(SURVEYS, device="cpu", ess=200), ProcessGroup()),
+        config=resolve_config(catalog, pyhier.load_config(SURVEYS, device="cpu", ess=200), ProcessGroup()),
         catalog=catalog,
         parameters={name: with_fields(template, mean=value) for name, value in means.items()},
         draws=fit.draws | {name: np.full_like(fit.draws["mu_lnM"], value) for name, value in means.items()},

@@ -5,7 +5,7 @@ import pytest
 
 import pyhier
 from pyhier.inference.posterior import Check, Parameter
-from pyhier.model import mixture
+from pyhier.population import mixture
 
 IDS = ["<b>x</b>", "$x_1$", "Cl 0024+17 α", r"$\notacommand{$"]
 

@@ -8,6 +8,7 @@ from scipy import stats
 import pyhier
 from pyhier.analysis import predictive
 from pyhier.analysis.predictive import draw_clusters, predictive_check
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
 
 
@@ -24,7 +25,7 @@ def test_draws_follow_the_skewed_posterior_on_a_grid(posterior):
     grid = np.stack(np.meshgrid(np.linspace(26, 38, 241), np.linspace(-4, 5, 121), indexing="ij"), -1)
     points = grid.reshape(-1, 2)
     likelihood = ShearLikelihood.from_catalog(posterior.catalog.select(rows), posterior.config)
-    shear_weights = likelihood.log_prob([torch.tensor(x).expand(4, -1) for x in points.T]).softmax(1).numpy()
+    shear_weights = likelihood.log_prob(Haloes.of(*torch.tensor(points.T)[..., None]))[0].T.softmax(1).numpy()
     for row in rows:
         x = np.c_[points, np.full(len(points), np.log1p(posterior.catalog.z_lens[row]))]
         weights = np.array([stats.multivariate_normal(m, s).pdf(x) for m, s in zip(mu, sigma, strict=True)])

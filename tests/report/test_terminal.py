@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from torch.distributions import Normal
 
 import pyhier
 from pyhier.inference import remarks
-from pyhier.runtime.context import Progress
 from pyhier.inference.posterior import ShapeCheck
 from pyhier.report import page, terminal
+from pyhier.runtime.context import Progress
 
 
 def test_a_small_sample_is_listed_with_its_names_as_they_are(posterior, survey, odd_ids):
@@ -61,5 +62,5 @@ def test_remarks_on_priors(posterior, survey):
     held = pyhier.load_config(posterior.config, population={"concentration": "diemer15"})
     assert not remarks._on_concentration(replace(posterior, config=held))
     for names, words in (["mu_lnM"], "narrow it"), (["mu_lnM", "mu_lnc"], "narrow them"):
-        moments = {name: (posterior.parameters[name].mean, posterior.parameters[name].sd) for name in names}
-        assert words in remarks._on_priors(posterior, SimpleNamespace(prior_moments=moments.copy))[0]
+        priors = {name: Normal(p.mean, p.sd) for name, p in posterior.parameters.items() if name in names}
+        assert words in remarks._on_priors(posterior, SimpleNamespace(priors=priors))[0]

@@ -10,8 +10,9 @@ from scipy.special import log_ndtr
 
 from pyhier.analysis.predictive import sample_rows
 from pyhier.inference.posterior import Posterior
-from pyhier.model import mixture, surfaces
-from pyhier.population.measurements import Observables
+from pyhier.population import mixture
+from pyhier.population.measurements import Cut
+from pyhier.population.published import published
 from pyhier.report.figures import style
 from pyhier.report.figures.lines import fitted_relation, thinned
 
@@ -42,9 +43,9 @@ def _parts(posterior: Posterior, grid: np.ndarray, ln1pz: np.ndarray) -> list[np
     """The parent's weighted parts at each redshift, (S or 1, Z, points)."""
     config = posterior.config.population
     if config.shape == "mass_function":
-        function = surfaces.of(posterior.config, "ln1pz" in posterior.components, "cpu")[0]
+        function = published(posterior.config, "ln1pz" in posterior.components, "cpu")[0]
         assert function is not None
-        return [function.surface(torch.tensor(grid), torch.tensor(ln1pz)[:, None]).exp().numpy()[None]]
+        return [function.ln_abundance(torch.tensor(grid), torch.tensor(ln1pz)[:, None]).exp().numpy()[None]]
     fit = thinned(fitted_relation(posterior, "lnM"), _DRAWS)
     centre = fit.mean(dict.fromkeys(fit.on, ln1pz))[..., None]
     if config.shape == "gaussian":
@@ -61,12 +62,13 @@ def _selected(posterior: Posterior, grid: np.ndarray, rows: np.ndarray) -> np.nd
     if (selection := posterior.config.selection) is None:
         return np.ones((1, len(rows), len(grid)))
     catalog = posterior.catalog.select(rows)
-    threshold, blur, _ = Observables.of(catalog, selection, "cpu").cut.numpy().T[..., None]
+    cut = Cut.of(catalog, selection, "cpu")
+    threshold, blur = cut.ln_threshold.numpy()[:, None], cut.blur.numpy()[:, None]
     fit = thinned(fitted_relation(posterior, f"ln{selection.observable}"), _DRAWS)
     ln1pz, ln_mass = np.meshgrid(np.log1p(catalog.z_lens), grid, indexing="ij")
     at = {"lnM": ln_mass, "ln1pz": ln1pz}
     mean = fit.mean({name: at[name] for name in fit.on}).reshape(-1, *ln_mass.shape)
-    return np.exp(log_ndtr((mean - threshold) / np.sqrt(fit.scatter[:, None, None] ** 2 + blur)))
+    return np.exp(log_ndtr((mean - threshold) / np.hypot(fit.scatter[:, None, None], blur)))
 
 
 def densities(posterior: Posterior, ln_mass: np.ndarray) -> Densities:

@@ -6,7 +6,7 @@ from numpy.polynomial.hermite_e import hermegauss
 
 from pyhier.analysis.conditioning import Tilt
 from pyhier.inference.posterior import Posterior
-from pyhier.model import surfaces
+from pyhier.population.published import HeldRelation, MassFunction, published
 
 _NODES, _WEIGHTS = hermegauss(8)
 _WEIGHTS /= _WEIGHTS.sum()
@@ -14,13 +14,13 @@ _NEWTON_STEPS = 3
 _FLATTEST = 0.02  # the least curvature of a log posterior, as a share of that under the stored Gaussian
 
 
-def _of(posterior: Posterior) -> tuple[surfaces.MassFunction | None, surfaces.HeldRelation | None]:
-    return surfaces.of(posterior.config, "ln1pz" in posterior.components, "cpu")
+def _published(posterior: Posterior) -> tuple[MassFunction | None, HeldRelation | None]:
+    return published(posterior.config, "ln1pz" in posterior.components, "cpu")
 
 
 def mass_function_tilt(posterior: Posterior, scale: float) -> Tilt:
     """The mass function's factor, for ln M in units of ``scale``. A row's place is its ln M and ln(1+z)."""
-    function = _of(posterior)[0]
+    function = _published(posterior)[0]
     assert function is not None
 
     def tilt(offset: np.ndarray, sd: np.ndarray, place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +46,7 @@ def mass_function_tilt(posterior: Posterior, scale: float) -> Tilt:
 
 def held_concentration(posterior: Posterior, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """``lnc_mean`` and ``lnc_sd``, with what the published relation has beyond the population's plane."""
-    relation, zero = _of(posterior)[1], 0 * columns["lnM_mean"]
+    relation, zero = _published(posterior)[1], 0 * columns["lnM_mean"]
     assert relation is not None
     nodes, weights = hermegauss(3)
     across, along = (axis.reshape(-1, 1) for axis in np.meshgrid(nodes, nodes))

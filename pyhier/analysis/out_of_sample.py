@@ -1,4 +1,4 @@
-"""New shear profiles under a fitted population, which is not refitted.
+"""Out-of-sample prediction: new shear profiles under a fitted population, which is not refitted.
 
 A cluster of the run has already had its say in the posterior, so its own posterior is an even average
 over the draws. A new one has not, so each draw counts by how well it predicts the cluster. Under a
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyhier.analysis.members import FEWEST_NODES, Nodes, likelihood_of, pooled, resolve
 from pyhier.analysis.prediction import FEWEST_DRAWS, Prediction, population_notes
+from pyhier.analysis.preparation import clusters_of
 from pyhier.catalog import Catalog, read_catalog
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
@@ -20,9 +20,11 @@ from pyhier.inference import engine
 from pyhier.inference.posterior import Posterior
 from pyhier.likelihood.effects import effects_from
 from pyhier.likelihood.nuisance import NuisanceParameters
-from pyhier.likelihood.shear import ShearLikelihood
-from pyhier.model import clusters
-from pyhier.model.selection import ClosedTerms
+from pyhier.marginal import cluster_posteriors
+from pyhier.marginal.closed_terms import ClosedTerms
+from pyhier.marginal.cluster_posteriors import FEWEST_NODES, WeightedNodes
+from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.placement import locate
 
 _BLOCK = 32
 _WEIGHED_DRAWS = 256  # at least, where they count unevenly
@@ -30,7 +32,7 @@ _DETECTED = 7.0  # the signal-to-noise at which shear alone outweighs a mass fun
 
 
 def _with_observables(catalog: Catalog, names: tuple[str, ...]) -> Catalog:
-    """With the run's observables in the run's order, and no value of those that it lacks."""
+    """The catalogue with the run's observables in the run's order, and no value of those that it lacks."""
     if unknown := [name for name in catalog.observables if name not in names]:
         raise InputError(f"these profiles come with {unknown[0]}, which is not an observable of the run")
     if not names:
@@ -49,7 +51,7 @@ def _with_observables(catalog: Catalog, names: tuple[str, ...]) -> Catalog:
 
 
 def _with_surveys(catalog: Catalog, posterior: Posterior) -> Catalog:
-    """With the run's numbering of surveys, if it has parameters for each."""
+    """The catalogue with the run's numbering of surveys, if the run has parameters for each."""
     surveys = posterior.catalog.surveys
     if not NuisanceParameters(effects_from(posterior.config.effects), surveys).by_survey:
         return replace(catalog, surveys=(), survey_index=None)
@@ -60,15 +62,16 @@ def _with_surveys(catalog: Catalog, posterior: Posterior) -> Catalog:
     return replace(catalog, surveys=surveys, survey_index=place[index.astype(int)])
 
 
-def _check(posterior: Posterior, catalog: Catalog, likelihood: ShearLikelihood) -> None:
+def _check(posterior: Posterior, catalog: Catalog, clusters: Clusters) -> None:
+    """Refuse profiles for which the run's model has no answer."""
     if "ln1pz" not in posterior.components and catalog.z_lens_err.any():
         raise InputError("these profiles have z_lens_err, but the run has no redshift component")
     if "boost" in posterior.config.effects and catalog.boost is not None:
         raise InputError(
             "these profiles have a boost column, and the run's effects.boost would count it twice"
         )
-    if likelihood.mass_function and catalog.observed is not None:
-        faint = likelihood.signal_to_noise().cpu().numpy() < _DETECTED
+    if clusters.mass_function and catalog.observed is not None:
+        faint = clusters.shear.signal_to_noise().cpu().numpy() < _DETECTED
         if (loose := faint & np.isnan(catalog.observed).all(1)).any():
             raise InputError(
                 f"nothing ties {listing(catalog.ids[loose], 5)} to a mass. Under a mass function a cluster "
@@ -86,23 +89,28 @@ def _notes(posterior: Posterior, catalog: Catalog) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _rows(posterior: Posterior, likelihood: ShearLikelihood) -> Tensor:
-    """Those of `pooled`."""
-    even, afforded = posterior.config.selection is not None, clusters.draws_for(len(likelihood))
+def _summarise(posterior: Posterior, clusters: Clusters) -> Tensor:
+    """The `cluster_posteriors.columns` as rows, then each cluster's effective numbers of draws and nodes."""
+    even = posterior.config.selection is not None
+    afforded = cluster_posteriors.draws_for(len(clusters))
     count = max(afforded, 2 * FEWEST_DRAWS if even else _WEIGHED_DRAWS)
-    populations = engine.populations_of(posterior, likelihood, count).to(likelihood.device)
+    draws = engine.draws_of(posterior, count).to(clusters.device)
 
-    def reduce(nodes: Nodes) -> Tensor:
+    def reduce(index: Tensor, nodes: WeightedNodes) -> Tensor:
+        part = clusters.select(index)
         if even:
-            return pooled(nodes._replace(log_weight=nodes.log_weight.log_softmax(2)))
-        redshift = ClosedTerms(nodes.likelihood).of_clusters(populations, slice(None))
-        if isinstance(redshift, Tensor):
-            nodes.log_weight.add_(redshift.log_softmax(1)[..., None])
-        return pooled(nodes)
+            log_weight = nodes.log_weight.log_softmax(0)
+        else:
+            of_redshift = ClosedTerms(part).of_clusters(draws).log_softmax(1).T
+            log_weight = nodes.log_weight + of_redshift.to(nodes.log_weight.dtype)
+        return cluster_posteriors.by_evidence(part, nodes._replace(log_weight=log_weight))
 
-    block = _BLOCK if even else max(_BLOCK * afforded // populations.count, 2)
-    enough = block * populations.count / 4
-    return resolve(likelihood, populations, block, enough if even else min(enough, 200), reduce)
+    block = _BLOCK if even else max(_BLOCK * afforded // draws.size, 2)
+    enough = block * draws.size / 4
+    if not even:
+        enough = min(enough, 200)
+    placement = locate(clusters, draws.average())
+    return cluster_posteriors.resolve(clusters, placement, draws, block, enough, reduce)
 
 
 def predict_profiles(posterior: Posterior, catalog: Any) -> Prediction:
@@ -122,9 +130,10 @@ def predict_profiles(posterior: Posterior, catalog: Any) -> Prediction:
     catalog = catalog if isinstance(catalog, Catalog) else read_catalog(catalog)
     catalog = catalog.prepared(posterior.config.cosmology, catalog.config)
     catalog = _with_surveys(_with_observables(catalog, posterior.catalog.observables), posterior)
-    likelihood = likelihood_of(posterior, catalog)
-    _check(posterior, catalog, likelihood)
-    *values, draws, nodes = _rows(posterior, likelihood).cpu().numpy().T
-    columns = engine.cluster_table(catalog.ids, dict(zip(clusters.columns(likelihood), values, strict=True)))
+    clusters = clusters_of(posterior, catalog)
+    _check(posterior, catalog, clusters)
+    *values, draws, nodes = _summarise(posterior, clusters).cpu().numpy()
+    named = dict(zip(cluster_posteriors.columns(clusters), values, strict=True))
+    columns = engine.cluster_table(catalog.ids, named)
     columns["trusted"] = (nodes >= FEWEST_NODES) & (draws >= FEWEST_DRAWS) & posterior.trusted
     return Prediction(columns, _notes(posterior, catalog), mass_definition=posterior.mass_definition)
