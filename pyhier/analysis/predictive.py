@@ -303,7 +303,7 @@ def predictive_check(posterior: Posterior) -> PredictiveCheck:
     used, seen = checked.used, _whitened_data(posterior, sample)
     residuals = draws.residuals[:n][used]
     radii = checked.radius_mpc(posterior.config.cosmology)[used]
-    shape, *stack = _shape(radii, seen[used] - residuals, residuals)
+    shape, *stack = _shape(radii, seen[used][:, None] - residuals, residuals)
     findings = {
         "scatter": _scatter(chi_square[:n].sum(0), len(residuals)),
         "shape": shape,

@@ -31,7 +31,7 @@ def clusters_of(posterior: Posterior, catalog: Catalog, points: int = 0) -> Clus
 
 
 def pad_bins(values: Tensor, width: int) -> Tensor:
-    """Values in bins, (B, ...), with zeros up to a catalogue's ``width``. The likelihood's can be narrower."""
+    """Values in bins, (B, ...), padded with zeros from the likelihood's width to the catalogue's."""
     padded = values.new_zeros(width, *values.shape[1:])
     padded[: len(values)] = values
     return padded
