@@ -11,10 +11,9 @@ import numpy as np
 
 from pyhier.catalog import arrow
 from pyhier.catalog.config import TableConfig
-from pyhier.catalog.files import open_table
-from pyhier.catalog.objects import from_object
-from pyhier.catalog.table import Problems, RawTable, listing, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.readers.files import open_table
+from pyhier.catalog.readers.objects import from_object
+from pyhier.catalog.table import Problems, RawTable, Wanted, listing, split_name
 from pyhier.errors import InputError
 
 _LINEAR = {
