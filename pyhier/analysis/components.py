@@ -1,4 +1,4 @@
-"""The population's components by name, their regressions, and summaries of draws."""
+"""The population's components by name, and summaries of draws."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,12 +18,6 @@ def positions(components: Sequence[str], names: Iterable[str]) -> list[int]:
         if names.count(name) > 1:
             raise InputError(f"the component {name} is named twice")
     return [components.index(name) for name in names]
-
-
-def regress(sigma: np.ndarray, on: Sequence[int]) -> np.ndarray:
-    """Every component's slopes on some, (..., len(on), n), from a covariance (..., n, n)."""
-    rows = sigma[..., list(on), :]
-    return np.linalg.solve(rows[..., list(on)], rows)
 
 
 def describe(draws: np.ndarray) -> dict[str, float]:

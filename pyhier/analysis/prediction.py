@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyhier.analysis.components import regress
 from pyhier.analysis.conditioning import UNMEASURED, Mixture, Rows, condition, decorrelate
 from pyhier.analysis.measurements import Measurements, read_measurements
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
+from pyhier.regression import regress
 
 FEWEST_DRAWS = 30  # effective draws of the population behind a trusted row
 _MOST_DRAWS = 8000
@@ -74,7 +74,7 @@ def _parts(posterior: Posterior, count: int) -> tuple[np.ndarray, np.ndarray, np
     )
     # The parts differ in ln M at fixed redshift, and every other component follows by its slope on that.
     covariates = [i for i, name in enumerate(posterior.components) if name in ("lnM", "ln1pz")]
-    slopes = regress(sigma, covariates)[:, :1]
+    slopes = regress(sigma, covariates)[0][:, :1]
     excess_variance = width**2 - (weight * (offset**2 + width**2)).sum(1, keepdims=True)
     along = slopes[..., None] * slopes[..., None, :]
     mean = mu[:, None] + slopes * offset[..., None]

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyhier.analysis.components import describe, positions, regress
+from pyhier.analysis.components import describe, positions
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.lensing.literature import PUBLISHED, published_concentration
+from pyhier.regression import regress
 from pyhier.specification import COMPONENTS
 
 __all__ = ["PUBLISHED", "Relation", "published_concentration", "relation"]
@@ -165,8 +166,7 @@ def relation(
     mu, sigma = posterior.population()
     chosen = {name: round(float(mu[:, i].mean()), 2) for name, i in zip(names, given, strict=True)}
     chosen |= _pivots(posterior, names, pivots or {})
-    cross = sigma[:, given, target]
-    slopes = regress(sigma, given)[..., target]
+    slopes, variance = (field[..., target] for field in regress(sigma, given))
     alpha = mu[:, target] - (slopes * mu[:, given]).sum(1)
     return Relation(
         y=y,
@@ -175,6 +175,6 @@ def relation(
         alpha=alpha,
         normalisation=alpha + slopes @ np.array(list(chosen.values())),
         slopes=dict(zip(names, slopes.T, strict=True)),
-        scatter=np.sqrt((sigma[:, target, target] - (slopes * cross).sum(1)).clip(min=0)),
+        scatter=np.sqrt(variance),
         notes=notes,
     )

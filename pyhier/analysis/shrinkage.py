@@ -12,7 +12,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyhier.analysis.components import regress
 from pyhier.analysis.preparation import clusters_of
 from pyhier.errors import InputError
 from pyhier.inference.engine import population_of
@@ -22,6 +21,7 @@ from pyhier.marginal.cluster_posteriors import COLUMNS, FEWEST_NODES, WeightedNo
 from pyhier.marginal.clusters import Clusters
 from pyhier.marginal.placement import locate
 from pyhier.population.draws import PopulationDraws
+from pyhier.regression import regress
 from pyhier.specification import COMPONENTS, parameter_names
 
 _MULTIPLES = np.logspace(1, -3, 13)  # of the fitted variance
@@ -75,8 +75,9 @@ def _stretched(posterior: Posterior, mu: np.ndarray, sigma: np.ndarray, factor: 
     """The mean population with ln M stretched. Observables and a held concentration keep their relations."""
     held = ["lnc"] * (posterior.config.population.concentration != "free")
     free = [i for i, name in enumerate(posterior.components) if name in COMPONENTS and name not in held]
+    mass_slopes = regress(sigma, free)[0][0]
     linear = np.eye(len(sigma))
-    linear[:, 0] += (factor - 1) * regress(sigma, free)[0]
+    linear[:, 0] += (factor - 1) * mass_slopes
     sigma = linear @ sigma @ linear.T
     tau = np.sqrt(sigma.diagonal())
     rho = (sigma / np.outer(tau, tau).clip(min=1e-300))[np.triu_indices(len(tau), 1)]

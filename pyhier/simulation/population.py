@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyhier.errors import InputError
+from pyhier.regression import regress
 from pyhier.simulation.presets import Survey
 from pyhier.specification import COMPONENTS, PopulationConfig, parameter_names
 
@@ -26,9 +27,8 @@ class Moments(NamedTuple):
 
     def regress(self, target: int, on: list[int]) -> tuple[np.ndarray, float]:
         """The slopes of one component on others, and its scatter about them."""
-        covariance = self.covariance
-        slopes = np.linalg.pinv(covariance[np.ix_(on, on)]) @ covariance[on, target]
-        return slopes, max(float(covariance[target, target] - slopes @ covariance[on, target]), 0) ** 0.5
+        slopes, variance = regress(self.covariance, on)
+        return slopes[:, target], float(variance[target]) ** 0.5
 
     def expected(self, target: int, on: list[int], x: np.ndarray) -> np.ndarray:
         """The mean of one component given those others, for each row of ``x``."""
