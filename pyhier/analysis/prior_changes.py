@@ -1,6 +1,7 @@
 """Changes to a run's priors: the config that each gives, and its ratio of densities at the stored draws."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from pyhier.analysis.components import positions
 from pyhier.config import Config, load_config
 from pyhier.errors import InputError
+from pyhier.inference.engine import population_of
 from pyhier.inference.posterior import Posterior
-from pyhier.likelihood.effects import effects_from
-from pyhier.likelihood.nuisance import FreeParameter, NuisanceParameters
-from pyhier.specification import COMPONENTS, ObservablePrior
+from pyhier.regression import regress
+from pyhier.specification import COMPONENTS
 
 Change = Mapping[str, float]
 
@@ -26,10 +27,6 @@ def _idle(posterior: Posterior, key: str) -> str | None:
     if held and (key.startswith("lnc.mu_") or (key == "lkj_concentration" and (function or not evolves))):
         return "its concentrations follow a published relation"
     return "it has no redshift component" if ".redshift_slope_" in key and not evolves else None
-
-
-def _scalars(posterior: Posterior, config: Config) -> dict[str, FreeParameter]:
-    return NuisanceParameters(effects_from(config.effects), posterior.catalog.surveys).free
 
 
 def _path(posterior: Posterior, key: str) -> list[str]:
@@ -69,7 +66,7 @@ def changed(posterior: Posterior, change: Change) -> Config:
                 raise InputError(f"{name} is a table of priors, and takes no number")
         table[field] = value
     config = load_config(posterior.config, **nested)
-    _scalars(posterior, config)  # refuses an impossible prior on an effect
+    population_of(replace(posterior, config=config))  # refuses an impossible prior on an effect
     return config
 
 
@@ -87,46 +84,30 @@ def standard_changes(posterior: Posterior) -> list[Change]:
     return [{key: value} for key, value in pairs if not _idle(posterior, key)]
 
 
-def _normal(x: np.ndarray, mean: Any, sd: Any) -> np.ndarray:
-    return -(((x - mean) / sd) ** 2) / 2
-
-
-def _gamma(x: np.ndarray, shape: float, rate: float) -> np.ndarray:
-    return (shape - 1) * np.log(x) - rate * x
-
-
-def _on_observable(
-    prior: ObservablePrior, components: tuple[str, ...], mu: np.ndarray, sigma: np.ndarray
-) -> np.ndarray:
-    """For the last of some components: on its mean, and on its regression on the others."""
-    precision = np.linalg.inv(sigma)[:, -1]
-    slopes, scatter = -precision[:, :-1] / precision[:, -1:], precision[:, -1] ** -0.5
-    own = {
-        "lnM": (prior.mass_slope_mean, prior.mass_slope_sd),
-        "ln1pz": (prior.redshift_slope_mean, prior.redshift_slope_sd),
-    }
-    means, widths = np.transpose([own.get(name, (0, prior.other_slope_sd)) for name in components[:-1]])
-    on_scatter = _gamma(scatter, prior.scatter_shape, prior.scatter_rate)
-    return _normal(mu, prior.mu_mean, prior.mu_sd) + _normal(slopes, means, widths).sum(1) + on_scatter
+def _sites(posterior: Posterior) -> dict[str, np.ndarray]:
+    """The stored draws, each (S,), and the partial correlations and regressions that priors are placed on."""
+    sites, components = posterior.thinned(), posterior.components
+    if "ln1pz" in components:
+        mass_z, c_z = sites["rho_lnM_ln1pz"], sites["rho_lnc_ln1pz"]
+        unexplained = np.sqrt((1 - mass_z**2) * (1 - c_z**2))
+        sites["partial_rho_lnM_lnc"] = (sites["rho_lnM_lnc"] - mass_z * c_z) / unexplained
+    sigma = posterior.population()[1]
+    for i, name in enumerate(components):
+        if name not in COMPONENTS:  # an observable, which is regressed on all the components before it
+            slopes, variance = regress(sigma, range(i))
+            sites[f"partial_scatter_{name}"] = np.sqrt(variance[:, i])
+            for j, other in enumerate(components[:i]):
+                sites[f"partial_slope_{name}_{other}"] = slopes[:, j, i]
+    return sites
 
 
 def log_prior(posterior: Posterior, config: Config) -> np.ndarray:
-    """At each stored draw, (S,), less any terms that no `changed` config alters."""
-    priors, components, draws = config.priors, posterior.components, posterior.thinned()
-    (mu, sigma), held = posterior.population(), config.population.concentration != "free"
-    free = [i for i, name in enumerate(components) if name in COMPONENTS and not (held and name == "lnc")]
-    block = sigma[:, free][:, :, free]
-    ln_det_omega = np.linalg.slogdet(block)[1] - np.log(np.diagonal(block, 0, 1, 2)).sum(1)
-    total = (priors.lkj_concentration - 1) * ln_det_omega
-    for i, name in enumerate(components):
-        if name not in COMPONENTS:
-            total += _on_observable(
-                priors.observables[name[2:]], components[: i + 1], mu[:, i], sigma[:, : i + 1, : i + 1]
-            )
-            continue
-        prior = getattr(priors, name)
-        total += _normal(mu[:, i], prior.mu_mean, prior.mu_sd) * (i in free)
-        total += _gamma(draws[f"tau_{name}" if i in free else "scatter_lnc"], prior.tau_shape, prior.tau_rate)
-    for name, scalar in _scalars(posterior, config).items():
-        total += scalar.distribution().log_prob(torch.tensor(draws[name])).numpy()
-    return total
+    """A config's log prior density at each stored draw, (S,), less the terms that no `changed` one alters."""
+    sites = _sites(posterior)
+    priors = population_of(replace(posterior, config=config)).priors
+    terms = [
+        prior.log_prob(torch.tensor(sites[name]))
+        for name, prior in priors.items()
+        if not name.startswith("mixture_")
+    ]
+    return torch.stack(terms).sum(0).numpy()
