@@ -27,7 +27,7 @@ _Float = type[np.floating]
 Tilt = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-class Mixture(NamedTuple):
+class MixtureDraws(NamedTuple):
     """S draws of a population of K Gaussian parts."""
 
     mean: np.ndarray  # (S, K, n)
@@ -38,18 +38,18 @@ class Mixture(NamedTuple):
     even: bool = False  # whether a row leaves the draws' weights as they are
     tilt: Tilt | None = None  # needs even draws of one part
 
-    def select(self, index: np.ndarray) -> "Mixture":
+    def select(self, index: np.ndarray) -> "MixtureDraws":
         mean, covariance, part_weight, weight, share = (field[index] for field in self[:5])
-        return Mixture(mean, covariance, part_weight, weight, share, self.even, self.tilt)
+        return MixtureDraws(mean, covariance, part_weight, weight, share, self.even, self.tilt)
 
-    def typical(self) -> "Mixture":
+    def typical(self) -> "MixtureDraws":
         """One Gaussian, with the average mean and covariance of the parts."""
         weights, one = self.weight[:, None] * self.part_weight, np.ones(1)
         mean, covariance = (np.tensordot(weights, field, 2)[None, None] for field in self[:2])
-        return Mixture(mean, covariance, one[None], one, one)
+        return MixtureDraws(mean, covariance, one[None], one, one)
 
 
-class Rows(NamedTuple):
+class Observations(NamedTuple):
     """Independent measurements of ``transform @ x``, or of x itself without a transform."""
 
     value: np.ndarray  # (N, n)
@@ -57,12 +57,12 @@ class Rows(NamedTuple):
     transform: np.ndarray | None = None  # (N, n, n)
     place: np.ndarray | None = None  # (N, ...), for a `Tilt`
 
-    def select(self, index: np.ndarray | slice) -> "Rows":
+    def select(self, index: np.ndarray | slice) -> "Observations":
         transform, place = (None if field is None else field[index] for field in self[2:])
-        return Rows(self.value[index], self.variance[index], transform, place)
+        return Observations(self.value[index], self.variance[index], transform, place)
 
 
-def decorrelate(value: np.ndarray, covariance: np.ndarray) -> Rows:
+def decorrelate(value: np.ndarray, covariance: np.ndarray) -> Observations:
     """Rows with correlated errors as independent ones, by an elimination that allows zero variances."""
     covariance, n = covariance.copy(), value.shape[1]
     transform = np.tile(np.eye(n), (len(value), 1, 1))
@@ -72,10 +72,12 @@ def decorrelate(value: np.ndarray, covariance: np.ndarray) -> Rows:
         covariance[:, j + 1 :] -= factor * covariance[:, j, None]
         transform[:, j + 1 :] -= factor * transform[:, j, None]
     variance = np.diagonal(covariance, axis1=1, axis2=2).clip(min=0)
-    return Rows((transform @ value[..., None])[..., 0], variance, transform)
+    return Observations((transform @ value[..., None])[..., 0], variance, transform)
 
 
-def _each_part(mixture: Mixture, part: int, rows: Rows, dtype: _Float) -> tuple[np.ndarray, list, list]:
+def _each_part(
+    mixture: MixtureDraws, part: int, rows: Observations, dtype: _Float
+) -> tuple[np.ndarray, list, list]:
     """-2 ln(evidence), and each component's mean less the measured value and its variance: all (S, N)."""
     n, moments = rows.value.shape[1], (mixture.mean[:, part], mixture.covariance[:, part])
     value, noise = (np.ascontiguousarray(field.T, dtype) for field in rows[:2])
@@ -134,7 +136,7 @@ def _each_part(mixture: Mixture, part: int, rows: Rows, dtype: _Float) -> tuple[
     return misfit, mean, variance
 
 
-def _each_draw(mixture: Mixture, rows: Rows, dtype: _Float) -> tuple[np.ndarray, list, list]:
+def _each_draw(mixture: MixtureDraws, rows: Observations, dtype: _Float) -> tuple[np.ndarray, list, list]:
     """`_each_part`, for the parts together."""
     parts = [_each_part(mixture, k, rows, dtype) for k in range(mixture.mean.shape[1])]
     misfit, mean, variance = parts[0]
@@ -151,7 +153,7 @@ def _each_draw(mixture: Mixture, rows: Rows, dtype: _Float) -> tuple[np.ndarray,
     return 0 * misfit if mixture.even else misfit, mean, variance
 
 
-def _mixed(mixture: Mixture, rows: Rows, dtype: _Float = np.float64) -> np.ndarray:
+def _mixed(mixture: MixtureDraws, rows: Observations, dtype: _Float = np.float64) -> np.ndarray:
     """(N, 2n + 1): the means less the measured values, the sds, and the effective number of draws."""
     n, step = rows.value.shape[1], max(_CHUNK // len(mixture.weight), 1)
     result = np.zeros((2 * n + 1, len(rows.value)))
@@ -184,7 +186,7 @@ def _test(found: np.ndarray, exact: np.ndarray) -> tuple[float, bool]:
     return float(errors.max()), bool((errors <= _allowed(exact[:, -1])).all())
 
 
-def _choose(mixture: Mixture, rows: Rows) -> Mixture:
+def _choose(mixture: MixtureDraws, rows: Observations) -> MixtureDraws:
     """A few draws, added greedily, whose weighted sum has the whole mixture's moments on ``rows``."""
     from scipy.optimize import nnls
 
@@ -219,14 +221,14 @@ def _choose(mixture: Mixture, rows: Rows) -> Mixture:
     return mixture.select(chosen)._replace(weight=weight)
 
 
-def _surprise(mixture: Mixture, rows: Rows) -> np.ndarray:
+def _surprise(mixture: MixtureDraws, rows: Observations) -> np.ndarray:
     """How far out each row is in the population: there the draws differ most."""
     standard = mixture.typical()
     parts = (rows.select(slice(start, start + _CHUNK)) for start in range(0, len(rows.value), _CHUNK))
     return np.concatenate([_each_draw(standard, part, np.float32)[0][0] for part in parts])
 
 
-def condition(mixture: Mixture, rows: Rows) -> tuple[np.ndarray, float]:
+def condition(mixture: MixtureDraws, rows: Observations) -> tuple[np.ndarray, float]:
     """The table of `_mixed`, and the largest error that the tests of any shortcut found."""
     count, draws = len(rows.value), len(mixture.weight)
     plain = max(_PLAIN_WORK // draws, 2 * (_FITTED_ROWS + _TESTED_ROWS))

@@ -29,8 +29,8 @@ class Box(NamedTuple):
     ln_c: tuple[float, float] | None  # none if the mass sets the concentration
 
 
-class Integrals(NamedTuple):
-    rows: Tensor  # of `clusters.COLUMNS`
+class BoxPosteriors(NamedTuple):
+    rows: Tensor  # of `cluster_posteriors.COLUMNS`
     best: Tensor  # the largest log-likelihood seen
     error: Tensor  # infinite where the window never settled
 
@@ -91,13 +91,13 @@ def _round(
     return rows, best[:, 0], held, torch.cat([c_range, m_range, new_slope, best_point], 1)
 
 
-def integrate(density: Density, box: Box, anchor: Tensor, bins: int) -> Integrals:
+def integrate(density: Density, box: Box, anchor: Tensor, bins: int) -> BoxPosteriors:
     """Each cluster's posterior. ``anchor``, (N, 2), is a guess at each peak, for thin likelihoods."""
     total, device = len(anchor), anchor.device
     limits = anchor.new_tensor([box.ln_mass, box.ln_c or (0.0, 1.0)])
     start = torch.cat([limits[1], limits[0], limits.new_zeros(1)]).expand(total, -1)
     state = torch.cat([start, anchor.clamp(limits[:, 0], limits[:, 1])], 1)
-    result = Integrals(
+    result = BoxPosteriors(
         anchor.new_full((total, len(COLUMNS)), torch.nan),
         anchor.new_zeros(total),
         anchor.new_full((total,), torch.inf),

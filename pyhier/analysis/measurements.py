@@ -32,7 +32,7 @@ _ERROR_SUFFIXES = ("_err", "_err_low", "_err_high")
 _ERROR_WORD = r"(e|err|error|errors|sd|std|sig|sigma|unc|uncertainty|var)"
 
 
-class Measurements(NamedTuple):
+class MeasuredTable(NamedTuple):
     """N rows of n components. A missing value is NaN, and an exact one has an error of zero."""
 
     ids: np.ndarray
@@ -186,7 +186,7 @@ def _check_unused(table: RawTable, unused: list[str], names: _Names, absent: lis
             )
 
 
-def read_measurements(source: Any, components: Sequence[str], definition: str) -> Measurements:
+def read_measurements(source: Any, components: Sequence[str], definition: str) -> MeasuredTable:
     """The columns of ``source``, a file or a table in memory, that measure any of ``components``."""
     names = _Names(components, definition)
     table, problems = _open(source, names), Problems()
@@ -223,4 +223,4 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
         ids = np.arange(1, len(table) + 1).astype(str)
     else:
         ids = arrow.to_text(table.trimmed(table.text(label)))
-    return Measurements(ids, value.T, error.T, correlation, tuple(notes))
+    return MeasuredTable(ids, value.T, error.T, correlation, tuple(notes))

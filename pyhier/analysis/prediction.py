@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyhier.analysis.conditioning import UNMEASURED, Mixture, Rows, condition, decorrelate
-from pyhier.analysis.measurements import Measurements, read_measurements
+from pyhier.analysis.conditioning import UNMEASURED, MixtureDraws, Observations, condition, decorrelate
+from pyhier.analysis.measurements import MeasuredTable, read_measurements
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
@@ -82,7 +82,7 @@ def _parts(posterior: Posterior, count: int) -> tuple[np.ndarray, np.ndarray, np
     return mean, covariance, weight
 
 
-def _mixture(posterior: Posterior, count: int) -> tuple[Mixture, np.ndarray, np.ndarray]:
+def _mixture(posterior: Posterior, count: int) -> tuple[MixtureDraws, np.ndarray, np.ndarray]:
     """The distinct draws, in units of a new cluster's mean and sd, and those two."""
     mu, sigma = posterior.population(count)
     centre, scale = mu.mean(0), np.sqrt(np.diagonal(sigma.mean(0)) + mu.var(0))
@@ -92,12 +92,17 @@ def _mixture(posterior: Posterior, count: int) -> tuple[Mixture, np.ndarray, np.
     moments, weight = ((mean - centre) / scale, covariance / np.outer(scale, scale)), repeats / len(mu)
     # Under a selection, what a row says of the population depends on how the row was chosen.
     even = posterior.config.selection is not None
-    return Mixture(*moments, part_weight, weight, weight, even), centre, scale
+    return MixtureDraws(*moments, part_weight, weight, weight, even), centre, scale
 
 
 def _under_mass_function(
-    posterior: Posterior, mixture: Mixture, rows: Rows, seen: Measurements, ln_mass: np.ndarray, scale: float
-) -> tuple[Mixture, Rows]:
+    posterior: Posterior,
+    mixture: MixtureDraws,
+    rows: Observations,
+    seen: MeasuredTable,
+    ln_mass: np.ndarray,
+    scale: float,
+) -> tuple[MixtureDraws, Observations]:
     """The same with the mass function's factor, for rows that are measured from ``ln_mass``."""
     from pyhier.analysis.published_corrections import mass_function_tilt
 
@@ -119,7 +124,9 @@ def _under_mass_function(
     return mixture._replace(tilt=tilt), rows._replace(place=np.stack([ln_mass, ln1pz], 1))
 
 
-def _checked_covariance(covariance: ArrayLike, seen: Measurements, components: tuple[str, ...]) -> np.ndarray:
+def _checked_covariance(
+    covariance: ArrayLike, seen: MeasuredTable, components: tuple[str, ...]
+) -> np.ndarray:
     """(N, n, n), with zeros in the rows and columns of what is missing."""
     count, n = seen.value.shape
     matrix = np.asarray(covariance, float)
@@ -184,7 +191,7 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
     elif seen.correlation is not None:
         matrix = seen.correlation * error[:, :, None] * error[:, None]
     if matrix is None:
-        rows = Rows(value, np.where(missing, UNMEASURED, error**2))
+        rows = Observations(value, np.where(missing, UNMEASURED, error**2))
     else:
         rows = decorrelate(value, matrix + UNMEASURED * missing[:, :, None] * np.eye(n))
     if tilted:
