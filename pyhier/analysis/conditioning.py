@@ -137,7 +137,7 @@ def _each_part(
 
 
 def _each_draw(mixture: MixtureDraws, rows: Observations, dtype: _Float) -> tuple[np.ndarray, list, list]:
-    """`_each_part`, for the parts together."""
+    """For each draw, over its parts: -2 ln(evidence), the means less the measured values, and variances."""
     parts = [_each_part(mixture, k, rows, dtype) for k in range(mixture.mean.shape[1])]
     misfit, mean, variance = parts[0]
     if len(parts) > 1:
@@ -154,7 +154,7 @@ def _each_draw(mixture: MixtureDraws, rows: Observations, dtype: _Float) -> tupl
 
 
 def _mixed(mixture: MixtureDraws, rows: Observations, dtype: _Float = np.float64) -> np.ndarray:
-    """(N, 2n + 1): the means less the measured values, the sds, and the effective number of draws."""
+    """Over all draws, the means less the measured values, the sds and the effective draws: (N, 2n + 1)."""
     n, step = rows.value.shape[1], max(_CHUNK // len(mixture.weight), 1)
     result = np.zeros((2 * n + 1, len(rows.value)))
     inexact = rows.variance.any(0) | (rows.transform is not None)
@@ -229,7 +229,10 @@ def _surprise(mixture: MixtureDraws, rows: Observations) -> np.ndarray:
 
 
 def condition(mixture: MixtureDraws, rows: Observations) -> tuple[np.ndarray, float]:
-    """The table of `_mixed`, and the largest error that the tests of any shortcut found."""
+    """Each row's posterior, and the largest error, in sd, that the tests of any shortcut found.
+
+    The posteriors are (N, 2n + 1): the means less the measured values, the sds, and the effective draws.
+    """
     count, draws = len(rows.value), len(mixture.weight)
     plain = max(_PLAIN_WORK // draws, 2 * (_FITTED_ROWS + _TESTED_ROWS))
     if count <= plain:

@@ -48,7 +48,7 @@ def _fixed(effect: Effect, table: Mapping[str, Any], posterior: Posterior) -> di
 
 
 def lenses_of(posterior: Posterior) -> tuple[Catalog, Config]:
-    """`shear_only` for a run, with the parameters of its effects fixed at their posterior means."""
+    """A run's catalogue and config for the shear alone, with its effects fixed at their posterior means."""
     catalog, config = shear_only(posterior.catalog, posterior.config)
     effects = {e.name: _fixed(e, config.effects[e.name], posterior) for e in effects_from(config.effects)}
     if free := list(NuisanceParameters(effects_from(effects), catalog.surveys).free):

@@ -136,7 +136,7 @@ def _component(
 
 
 def _correlation(table: RawTable, names: _Names, used: list[str], problems: Problems) -> np.ndarray | None:
-    """Of the observables' errors, where the table gives any. An empty cell means none."""
+    """The correlations of the observables' errors, if the table gives any. An empty cell means zero."""
     found = {column: pair for name, pair in names.correlations().items() if (column := table.find(name))}
     if not found:
         return None

@@ -103,7 +103,7 @@ def _under_mass_function(
     ln_mass: np.ndarray,
     scale: float,
 ) -> tuple[MixtureDraws, Observations]:
-    """The same with the mass function's factor, for rows that are measured from ``ln_mass``."""
+    """The mixture and the rows with the mass function's factor. Each row is measured from its ``ln_mass``."""
     from pyhier.analysis.published_corrections import mass_function_tilt
 
     components, typical = posterior.components, mixture.typical()
@@ -127,7 +127,7 @@ def _under_mass_function(
 def _checked_covariance(
     covariance: ArrayLike, seen: MeasuredTable, components: tuple[str, ...]
 ) -> np.ndarray:
-    """(N, n, n), with zeros in the rows and columns of what is missing."""
+    """The errors' covariances, (N, n, n), with zeros in the rows and columns of what is missing."""
     count, n = seen.value.shape
     matrix = np.asarray(covariance, float)
     if matrix.shape not in ((n, n), (count, n, n)):

@@ -168,7 +168,7 @@ def _shear(clusters: Clusters, nuisance: Tensor, x: Tensor, quantile: Tensor, wi
 
 
 def _by_cluster(values: Tensor) -> np.ndarray:
-    """(..., K, S, N) as (N, ..., S K)."""
+    """Draws of shape (..., K, S, N) as users get them, with the clusters first: (N, ..., S K)."""
     return values.movedim(-1, 0).mT.flatten(-2).double().numpy()
 
 
@@ -247,7 +247,7 @@ def _scatter(chi_square: np.ndarray, bins: int) -> Finding:
 
 
 def _rings(radius: np.ndarray) -> np.ndarray:
-    """(rings, bins) flags: about equal numbers of bins, without parting those of one radius."""
+    """Flags, (rings, bins), that share the bins evenly among rings without parting those of one radius."""
     distinct, place, counts = np.unique(np.log(radius).round(4), return_inverse=True, return_counts=True)
     rings = min(_RINGS, max(len(radius) // 4, 2))
     middle = (counts.cumsum() - counts / 2) / len(radius)

@@ -112,7 +112,7 @@ def _default_on(components: Sequence[str], y: str) -> list[str]:
 
 
 def _pivots(posterior: Posterior, on: tuple[str, ...], given: Mapping[str, float]) -> dict[str, float]:
-    """By component, from logarithms or plain values."""
+    """Each component's pivot as a logarithm, whether it was given as one or as a plain value."""
     plain = {"z": "ln1pz", "z_lens": "ln1pz"} | {f"{x}{posterior.mass_definition}": f"ln{x}" for x in "Mc"}
     plain |= {name.removeprefix("ln"): name for name in posterior.components if name != "ln1pz"}
     pivots: dict[str, float] = {}

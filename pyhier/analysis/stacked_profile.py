@@ -27,7 +27,7 @@ _OFFSETS = 2**14  # drawn for all clusters together
 
 
 def _covariances(whitening: np.ndarray, used: np.ndarray) -> np.ndarray:
-    """(N, B, B), with ones on the diagonal of the padding."""
+    """The shear's covariances, (N, B, B), with ones on the diagonal of the padding."""
     return np.linalg.inv(whitening.mT @ whitening + ~used[:, None] * np.eye(used.shape[1]))
 
 
@@ -98,7 +98,7 @@ def stack_profiles(catalog: Catalog, cosmology: Cosmology | None = None, bins: i
 
 @torch.no_grad()
 def _mean_shear(catalog: Catalog, config: Config, halo: SingleFits) -> np.ndarray:
-    """(N, B): what each cluster would show if it were this halo, averaged over the prior of any offset."""
+    """The shear, (N, B), that each cluster would show if it were this halo, over the prior of any offset."""
     blind = replace(catalog, error=1e6 * catalog.error, covariance=None)  # so that the data choose no offset
     likelihood = ShearLikelihood.from_catalog(blind, config)
     size, width = catalog.radius.shape

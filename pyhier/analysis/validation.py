@@ -58,7 +58,7 @@ def obstacle(a: Posterior, b: Posterior) -> str | None:
 
 
 def cross_validate(a: Posterior, b: Posterior) -> CrossValidation:
-    """For runs with no `obstacle`."""
+    """Compare how well two runs predict each cluster when it is left out. They must have no `obstacle`."""
     terms = b.clusters["elpd_loo"] - a.clusters["elpd_loo"]
     efficiency = np.minimum(a.clusters["loo_efficiency"], b.clusters["loo_efficiency"])
     doubtful = a.catalog.ids[~(efficiency >= LOWEST_EFFICIENCY)]

@@ -51,7 +51,7 @@ def _file(figure: Figure, kind: str) -> bytes:
 
 
 def draw_all(posterior: Posterior, formats: tuple[str, ...]) -> Gallery:
-    """In matplotlib's default style, so that a run looks the same whoever reports it."""
+    """Draw every figure in matplotlib's default style, so that a run looks the same whoever reports it."""
     gallery = Gallery(None, {}, {}, {})
     makers: dict[str, Callable[..., Figure]] = {name: getattr(figures, name) for name in names_for(posterior)}
     try:

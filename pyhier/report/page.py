@@ -47,7 +47,7 @@ def _fixed(value: float, sd: float) -> str:
 
 
 def _number(value: float | None, limit: float | None = None) -> str:
-    """With enough digits to tell it from a limit that it is compared with."""
+    """A number with enough digits to tell it from a limit that it is compared with."""
     if value is None:
         return "undefined"
     digits = 3 if limit is not None else 4
@@ -63,7 +63,7 @@ def _priors(posterior: Posterior) -> dict[str, Prior]:
 
 
 def _relations(posterior: Posterior) -> dict[str, dict[str, Any]]:
-    """Of the concentration, unless that is held, and of each observable."""
+    """The scaling relations of the concentration, unless that is held, and of each observable."""
     free = posterior.config.population.concentration == "free"
     tables = {}
     for name in ["c"] * free + list(posterior.catalog.observables):

@@ -86,7 +86,7 @@ def _check_line(name: str, check: Check) -> str:
 
 
 def _intervals(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> list[str]:
-    """With enough decimals for the shortest error bar."""
+    """Values and their error bars as text, with enough decimals for the shortest error bar."""
     down, up = middle - low, high - middle
     digits = next((d for d in range(2, 6) if np.minimum(down, up).min() >= 3 * 10.0**-d), 6)
     return [

@@ -33,7 +33,7 @@ def misfit(posterior: Posterior) -> str:
 
 
 def meanings(posterior: Posterior) -> dict[str, str]:
-    """Of each parameter that pyhier itself defines."""
+    """The meaning, in words, of each parameter that pyhier itself defines."""
     words = {name: _COMPONENTS.get(name, f"ln {name.removeprefix('ln')}") for name in posterior.components}
     result = dict(_SHARED)
     for a, word in words.items():

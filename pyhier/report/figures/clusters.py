@@ -16,7 +16,7 @@ MOST_CURVES = 40
 
 
 def _draw_component(axes: Axes, posterior: Posterior, component: str, draws: np.ndarray | None) -> None:
-    """Without ``draws`` of single clusters, the component is the redshift."""
+    """Draw one component's distribution. Without ``draws`` of single clusters, it is the redshift."""
     named, shape = posterior.thinned(1000), posterior.config.population.shape
     mu, tau = named[f"mu_{component}"], named[f"tau_{component}"]
     reach = list(np.median(mu) + 3.2 * np.median(tau) * np.array([-1, 1]))

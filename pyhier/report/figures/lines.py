@@ -15,12 +15,12 @@ _MOST_ERROR_BARS = 60
 
 
 def fitted_relation(posterior: Posterior, y: str = "lnc") -> Relation:
-    """On mass and redshift alone, as published relations are. Other components are averaged over."""
+    """The relation of y to mass and redshift alone, as published ones are. The rest is averaged over."""
     return relation(posterior, y, [x for x in ("lnM", "ln1pz") if x in posterior.components and x != y])
 
 
 def thinned(fit: Relation, count: int) -> Relation:
-    """At the draws of ``Posterior.thinned(count)``."""
+    """The relation at ``count`` evenly spaced draws, the same ones as ``Posterior.thinned`` takes."""
     total = len(fit.scatter)
     index = np.arange(min(count, total)) * total // min(count, total)
     slopes = {name: draws[index] for name, draws in fit.slopes.items()}
@@ -34,7 +34,7 @@ def thinned(fit: Relation, count: int) -> Relation:
 
 
 def redshift_of(posterior: Posterior, fit: Relation) -> float:
-    """That at which the relation is drawn."""
+    """The redshift at which the relation is drawn."""
     z = np.expm1(fit.pivots["ln1pz"]) if "ln1pz" in fit.on else np.median(posterior.catalog.z_lens)
     return max(float(z), 0.0)
 
@@ -52,7 +52,7 @@ def quantiles(posterior: Posterior, letter: str) -> np.ndarray:
 
 
 def draw_clusters(axes: Axes, posterior: Posterior, fit: Relation, y: np.ndarray) -> np.ndarray:
-    """For intervals (3, N) in the logarithm, which may be NaN. Returns points to cover, (2, K)."""
+    """Draw clusters from intervals in ln y, (3, N), which may be NaN. Returns points to cover, (2, K)."""
     rows = np.flatnonzero(~np.isnan(y[1]))
     rows = rows[sample_rows(len(rows), 50_000)]
     points = np.stack([quantiles(posterior, "M"), y + moves(posterior, fit)], 1)[..., rows]
@@ -90,7 +90,7 @@ def mass_grid(posterior: Posterior, fit: Relation, seen: np.ndarray) -> np.ndarr
 def draw_relation(
     axes: Axes, ln_mass: np.ndarray, lines: np.ndarray, scatter: np.ndarray, label: str
 ) -> np.ndarray:
-    """From draws of the mean logarithm, (S, points), and of the scatter. Returns values to cover."""
+    """Draw a relation from draws of its mean logarithm, (S, points), and scatter. Returns values to cover."""
     mass = np.exp(ln_mass)
     median, *bounds = np.quantile(
         lines[:: len(lines) // 4000 + 1], [0.5, *style.ONE_SIGMA, *style.TWO_SIGMA], axis=0

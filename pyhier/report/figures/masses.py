@@ -20,7 +20,7 @@ _DRAWS, _REDSHIFTS = 100, 32
 
 
 class Densities(NamedTuple):
-    """Per unit ln M, for draws of the population, (S, points), over this sample's redshifts."""
+    """Densities per unit ln M for draws of the population, (S, points), over this sample's redshifts."""
 
     sample: np.ndarray  # after any selection
     parent: np.ndarray  # a mass function is scaled to meet ``sample`` where all haloes are selected
@@ -32,7 +32,7 @@ def normal(x: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
 
 
 def draw_density(axes: Axes, x: np.ndarray, curves: np.ndarray, colour: str, label: str) -> float:
-    """The median and 68% of curves (S, points). Returns the greatest height."""
+    """Draw the median and 68% of curves (S, points). Returns the greatest height."""
     median, low, high = np.quantile(curves, [0.5, *style.ONE_SIGMA], axis=0)
     axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0, zorder=3)
     axes.plot(x, median, color=colour, linewidth=1.5, zorder=4, label=f"{label}, 68%")
@@ -72,7 +72,7 @@ def _selected(posterior: Posterior, grid: np.ndarray, rows: np.ndarray) -> np.nd
 
 
 def densities(posterior: Posterior, ln_mass: np.ndarray) -> Densities:
-    """At increasing values of ln M."""
+    """The population's distribution of mass, before and after any selection, at increasing values of ln M."""
     order = np.argsort(posterior.catalog.z_lens)
     rows = order[((np.arange(_REDSHIFTS) + 0.5) * len(order) / _REDSHIFTS).astype(int)]
     tail = np.linspace(0.1, 3, 20)  # for the normalisation

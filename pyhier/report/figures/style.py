@@ -33,7 +33,7 @@ def plain(text: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """On one line, and cut in the middle: long ids differ most often at their ends."""
+    """Text on one line, and cut in the middle: long ids differ most often at their ends."""
     text = " ".join(text.split())
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[most // 2 - most :]}"
 
@@ -93,7 +93,7 @@ def p_value(p: float, equals: str = "") -> str:
 
 
 class _NotebookFigure(Figure):
-    """Without pyplot, a notebook shows a plain figure as text."""
+    """A figure that a notebook shows as an image. Without pyplot, it would show a plain one as text."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=120)
