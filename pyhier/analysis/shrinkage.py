@@ -26,6 +26,8 @@ from pyhier.specification import COMPONENTS, parameter_names
 
 _MULTIPLES = np.logspace(1, -3, 13)  # of the fitted variance
 _NODES = 512
+# A wide population leaves a faint cluster a long tail to low masses, on which few nodes fall.
+_WIDE_VARIANCE, _WIDE_NODES = 1.0, 4096
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,14 @@ def _stretched(posterior: Posterior, mu: np.ndarray, sigma: np.ndarray, factor: 
     return population_of(posterior).draws_of_reported(reported)
 
 
-def _summarise(clusters: Clusters, population: PopulationDraws) -> np.ndarray:
+def _summarise(clusters: Clusters, population: PopulationDraws, block: int) -> np.ndarray:
     """The `cluster_posteriors.columns` as rows, under one population. The last row counts effective nodes."""
 
     def reduce(index: Tensor, nodes: WeightedNodes) -> Tensor:
         return cluster_posteriors.by_evidence(clusters.select(index), nodes)
 
     placement = locate(clusters, population.to(clusters.device))
-    rows = cluster_posteriors.resolve(clusters, placement, population, _NODES, _NODES / 4, reduce)
+    rows = cluster_posteriors.resolve(clusters, placement, population, block, _NODES / 4, reduce)
     return rows.cpu().numpy()
 
 
@@ -135,7 +137,8 @@ def shrinkage(
     resolved = np.ones(len(values), bool)
     for i in np.flatnonzero(values > 1e-10):
         factor = np.sqrt(values[i] / sigma[0, 0])
-        rows = _summarise(chosen, _stretched(posterior, mu, sigma, factor))
+        block = _WIDE_NODES if values[i] > _WIDE_VARIANCE else _NODES
+        rows = _summarise(chosen, _stretched(posterior, mu, sigma, factor), block)
         mean[i], sd[i] = rows[COLUMNS.index("lnM_mean")], rows[COLUMNS.index("lnM_sd")]
         resolved[i] = rows[-1].min() >= FEWEST_NODES
     return Shrinkage(values, index, mean, sd, fitted, resolved)
