@@ -1,17 +1,20 @@
 """Posteriors under a prior that is flat in a box of (ln M, ln c), for many clusters at once.
 
 The core's rules need a Gaussian prior, and cannot meet a hard edge. Here each cluster has a window, a
-parallelogram clipped to the box, which holds a Fibonacci lattice. Round by round the window closes in
-on the points that matter, or opens where they touch its side, and the lattice gets finer. A cluster is
-done when two rounds agree, and their difference is its error.
+parallelogram in ln M and ln size = ln M / 3 - ln c that is clipped to the box. It holds a lattice of M masses
+at each of R sizes, the form in which the forward model is cheapest. Round by round the window closes in on
+the points that matter, or opens where they touch its side, and the lattice gets finer. A cluster is done
+when two rounds agree, and their difference is its error.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyhier.likelihood.forward import Haloes
 from pyhier.marginal.cluster_posteriors import COLUMNS, describe
 from pyhier.runtime.chunks import each_chunk
 
@@ -19,107 +22,159 @@ TOLERANCE = 0.03  # in posterior sd
 _DEPTH = 14.0  # points this far below the best log-likelihood do not matter
 _FEWEST_POINTS = 25  # effective ones
 _LARGEST = 200_000
+_GOLDEN = (1 + math.sqrt(5)) / 2
 
-# For the clusters at some positions and points (n, K): the log-likelihood, and the ln c that it used.
-Density = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# For the clusters at some positions, and points (M, R, n): the log-likelihood, and the ln c that it used.
+Density = Callable[[Tensor, Haloes], tuple[Tensor, Tensor]]
 
 
 class Box(NamedTuple):
+    """The ends of the flat priors."""
+
     ln_mass: tuple[float, float]
     ln_c: tuple[float, float] | None  # none if the mass sets the concentration
 
+    @property
+    def ln_size(self) -> tuple[float, float]:
+        if self.ln_c is None:
+            return 0.0, 0.0
+        return self.ln_mass[0] / 3 - self.ln_c[1], self.ln_mass[1] / 3 - self.ln_c[0]
+
+    def masses_at(self, ln_size: Tensor) -> Tensor:
+        """The least and greatest ln M in the box at some sizes, (2, ...)."""
+        ends = self.ln_c or (-math.inf, math.inf)
+        return torch.stack([3 * (ln_size + ln_c) for ln_c in ends]).clamp(*self.ln_mass)
+
 
 class BoxPosteriors(NamedTuple):
-    rows: Tensor  # of `cluster_posteriors.COLUMNS`
+    """The posteriors of N clusters. The clusters are on the last axis."""
+
+    rows: Tensor  # the `cluster_posteriors.COLUMNS`
     best: Tensor  # the largest log-likelihood seen
-    error: Tensor  # infinite where the window never settled
+    error: Tensor  # in sd; infinite where the window never settled
+
+
+class _Window(NamedTuple):
+    """Where the lattices of n clusters lie."""
+
+    ln_size: Tensor  # (2, n), its range
+    intercept: Tensor  # (2, n), the range of ln M - slope ln size
+    slope: Tensor  # (n,)
+    best: Tensor  # (3, n): ln M, ln size and ln L of the best point known, which a coarse lattice may miss
 
 
 def _span(values: Tensor, keep: Tensor) -> Tensor:
-    return torch.cat(
-        [values.where(keep, torch.inf).amin(1, True), values.where(keep, -torch.inf).amax(1, True)], 1
-    )
+    """The least and greatest of the values to keep, (2, n), from (K, n)."""
+    return torch.stack([values.where(keep, torch.inf).amin(0), values.where(keep, -torch.inf).amax(0)])
 
 
-def _reframed(old: Tensor, found: Tensor, margin: Tensor, open_: Tensor) -> Tensor:
-    """A range (n, 2) around what was found. An ``open_`` end moves out by the whole old width."""
-    return found + torch.where(open_, old.diff(), margin) * found.new_tensor([-1, 1])
+def _widened(found: Tensor, old: Tensor, gap: float, cut: Tensor) -> Tensor:
+    """A range, (2, n), with a margin of ``gap`` old widths. An end that was ``cut`` gets a whole one."""
+    margin = torch.where(cut, 1.0, gap) * old.diff(dim=0)
+    return found + margin * found.new_tensor([[-1], [1]])
+
+
+def _slope(ln_mass: Tensor, ln_size: Tensor, keep: Tensor, old: Tensor) -> Tensor:
+    """The slope of the points to keep, if they form a ridge. The old one holds a broad posterior better."""
+    count = keep.sum(0)
+    offset = (ln_size - (ln_size * keep).sum(0) / count) * keep
+    fitted = (offset * ln_mass).sum(0) / offset.square().sum(0)
+    width, old_width = (_span(ln_mass - slope * ln_size, keep).diff(dim=0)[0] for slope in (fitted, old))
+    is_ridge = (width < 0.7 * old_width) & (count >= 8) & (fitted.abs() < 10)
+    return torch.where(is_ridge, fitted, old)
+
+
+def _next_window(box: Box, old: _Window, points: Tensor, gap: float, cut: Tensor) -> _Window:
+    """The window about the points that matter, (3, K, n), given which sides were ``cut``, (4, n)."""
+    points = torch.cat([points, old.best[:, None]], 1)
+    ln_mass, ln_size, log_like = points
+    best = points.gather(1, log_like.argmax(0).expand(3, 1, -1))[:, 0]
+    keep = log_like > best[2] - _DEPTH
+    slope = _slope(ln_mass, ln_size, keep, old.slope) if box.ln_c else old.slope
+    sizes = _widened(_span(ln_size, keep), old.ln_size, gap, cut[2:]).clamp(*box.ln_size)
+    intercepts = _widened(_span(ln_mass - slope * ln_size, keep), old.intercept, gap, cut[:2])
+    return _Window(sizes, intercepts, slope, best)
 
 
 def _round(
-    density: Density, box: Box, index: Tensor, state: Tensor, count: int, stride: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The columns, the best log-likelihood, whether the lattice held the posterior, and the next state.
+    density: Density, box: Box, index: Tensor, window: _Window, masses: int, sizes: int
+) -> tuple[Tensor, Tensor, _Window]:
+    """The columns from one lattice, flags for where it held the posterior, and the next window."""
+    mass_steps, size_steps = (torch.arange(count).to(window.slope) for count in (masses, sizes))
+    along = (size_steps[:, None] + 0.5) / sizes
+    # The masses are staggered from one size to the next, so that they fall densely on every axis.
+    stagger = (0.5 + _GOLDEN * (size_steps - (sizes - 1) / 2)) % 1
+    across = (mass_steps[:, None, None] + stagger[:, None]) / masses
+    ln_size = window.ln_size[0].lerp(window.ln_size[1], along)
+    least, greatest = box.masses_at(ln_size)
+    low, high = (window.intercept[:, None] + window.slope * ln_size).clamp(least, greatest)
+    ln_mass = low.lerp(high, across)
 
-    A state is the window (the range of ln c, the range of ln M - slope ln c, the slope) and the anchor.
-    """
-    steps = torch.arange(count, dtype=state.dtype, device=state.device)
-    across, along = (steps + 0.5) / count, (steps * stride % count + 0.5) / count
-    c_range, m_range, slope, anchor = state.split([2, 2, 1, 2], 1)
-    ln_c = c_range[:, :1] + c_range.diff() * along
-    low, high = ((end + slope * ln_c).clamp(*box.ln_mass) for end in m_range.split(1, 1))
-    # The anchor, the best point known, has no weight. It guides a lattice that is too coarse to see it.
-    ln_mass, ln_c = torch.cat([low.lerp(high, across), anchor[:, :1]], 1), torch.cat([ln_c, anchor[:, 1:]], 1)
-    log_like, used_c = density(index, ln_mass, ln_c)
+    log_like, ln_c = density(index, Haloes(ln_mass, ln_size))
     log_like = log_like.double().nan_to_num(-1e300, neginf=-1e300)
-    weights = (log_like[:, :-1] + (high - low).log()).softmax(1).nan_to_num(1 / count)
-    rows = describe(ln_mass[:, :-1].T, used_c[:, :-1].T, weights.T).T
+    weights = (log_like + (high - low).log()).flatten(0, 1).softmax(0).nan_to_num(1 / (masses * sizes))
+    rows = describe(ln_mass.flatten(0, 1), ln_c.flatten(0, 1), weights)
 
-    best, place = log_like.max(1, True)
-    keep = log_like > best - _DEPTH
-    gap = 1.5 / (count**0.5 if box.ln_c else count)
     # Anything that matters at a side of the window, where that is not a side of the box, was cut off.
-    heavy = log_like[:, :-1] > best - _DEPTH / 2
-    m_sides = ((across < gap / 2) & (low > box.ln_mass[0]), (across > 1 - gap / 2) & (high < box.ln_mass[1]))
-    m_open = torch.stack([(heavy & side).any(1) for side in m_sides], 1)
-    cut, new_slope, margin = m_open.any(1), slope, gap * m_range.diff()
-    if box.ln_c:
-        c_open = torch.stack([(heavy & side).any(1) for side in (along < gap / 2, along > 1 - gap / 2)], 1)
-        c_open &= c_range != c_range.new_tensor(box.ln_c)
-        cut = cut | c_open.any(1)
-        offset = (ln_c - (ln_c * keep).sum(1, True) / keep.sum(1, True)) * keep
-        fitted = (offset * ln_mass).sum(1, True) / offset.square().sum(1, True)
-        # Only a ridge is worth a tilt; a broad posterior is held better by the box's own axes.
-        narrower = (
-            _span(ln_mass - fitted * ln_c, keep).diff() < _span(ln_mass - slope * ln_c, keep).diff() * 0.7
-        )
-        new_slope = torch.where(narrower & (keep.sum(1, True) >= 8) & (fitted.abs() < 10), fitted, slope)
-        c_range = _reframed(c_range, _span(ln_c, keep), gap * c_range.diff(), c_open).clamp(*box.ln_c)
-    m_range = _reframed(m_range, _span(ln_mass - new_slope * ln_c, keep), margin, m_open)
-    held = ~cut & (weights.square().sum(1) * _FEWEST_POINTS < 1) & (log_like[:, :-1].amax(1) > best[:, 0] - 2)
-    best_point = torch.cat([ln_mass.gather(1, place), ln_c.gather(1, place)], 1)
-    return rows, best[:, 0], held, torch.cat([c_range, m_range, new_slope, best_point], 1)
-
-
-def integrate(density: Density, box: Box, anchor: Tensor, bins: int) -> BoxPosteriors:
-    """Each cluster's posterior. ``anchor``, (N, 2), is a guess at each peak, for thin likelihoods."""
-    total, device = len(anchor), anchor.device
-    limits = anchor.new_tensor([box.ln_mass, box.ln_c or (0.0, 1.0)])
-    start = torch.cat([limits[1], limits[0], limits.new_zeros(1)]).expand(total, -1)
-    state = torch.cat([start, anchor.clamp(limits[:, 0], limits[:, 1])], 1)
-    result = BoxPosteriors(
-        anchor.new_full((total, len(COLUMNS)), torch.nan),
-        anchor.new_zeros(total),
-        anchor.new_full((total,), torch.inf),
+    gap, highest = 1.5 / masses, log_like.amax((0, 1))
+    best = highest.maximum(window.best[2])
+    heavy = log_like > best - _DEPTH / 2
+    sides = (
+        (across < gap / 2) & (low > least),
+        (across > 1 - gap / 2) & (high < greatest),
+        (along < gap / 2) & (window.ln_size[0] > box.ln_size[0]),
+        (along > 1 - gap / 2) & (window.ln_size[1] < box.ln_size[1]),
     )
+    cut = torch.stack([(heavy & side).flatten(0, 1).any(0) for side in sides])
+    held = ~cut.any(0) & (weights.square().sum(0) * _FEWEST_POINTS < 1) & (highest > best - 2)
+    points = torch.stack(torch.broadcast_tensors(ln_mass, ln_size, log_like)).flatten(1, 2)
+    return rows, held, _next_window(box, window, points, gap, cut)
+
+
+def _first_window(density: Density, box: Box, peak: Haloes) -> _Window:
+    """The whole box, with the point in it that is nearest to each ``peak``."""
+    ln_mass = peak.ln_mass.clamp(*box.ln_mass)
+    zero = torch.zeros_like(ln_mass)
+    point = Haloes.of(ln_mass, peak.ln_c.clamp(*box.ln_c)) if box.ln_c else Haloes(ln_mass, zero)
+    log_like = density(torch.arange(len(zero), device=zero.device), point)[0][0, 0]
+    best = torch.stack([point.ln_mass, point.ln_size, log_like.double()])
+    sizes, masses = (zero + zero.new_tensor(ends)[:, None] for ends in (box.ln_size, box.ln_mass))
+    return _Window(sizes, masses, zero, best)
+
+
+def _change(box: Box, new: Tensor, old: Tensor) -> Tensor:
+    """The largest change in a mean or an sd between two rounds, in sd. A tied ln c follows from the mass."""
+    changes = [
+        (new - old)[COLUMNS.index(f"{name}_{kind}")].abs() / new[COLUMNS.index(f"{name}_sd")]
+        for name in (("lnM", "lnc") if box.ln_c else ("lnM",))
+        for kind in ("mean", "sd")
+    ]
+    return torch.stack(changes).amax(0).nan_to_num(torch.inf, torch.inf)
+
+
+def integrate(density: Density, box: Box, peak: Haloes) -> BoxPosteriors:
+    """Each cluster's posterior. ``peak``, of shape (N,), is a guess at each one's, for thin likelihoods."""
+    window = _first_window(density, box, peak)
+    total, device = len(window.slope), window.slope.device
+    rows = window.slope.new_full((len(COLUMNS), total), torch.nan)
+    error = window.slope.new_full((total,), torch.inf)
     active = torch.arange(total, device=device)
-    stride, count = (233, 377) if box.ln_c else (55, 89)
+    masses, sizes = (20, 20) if box.ln_c else (89, 1)
 
     def work(some: slice) -> None:
         index = active[some]
-        rows, result.best[index], held, state[index] = _round(
-            density, box, index, state[index], count, stride
-        )
-        change = (rows - result.rows[index]).abs()
-        # A tied concentration is a function of the mass, so the mass alone is tested.
-        error = (change[:, :2] / rows[:, 1:2], change[:, 5:7] / rows[:, 6:7] * bool(box.ln_c))
-        result.error[index] = (
-            torch.cat(error, 1).amax(1).nan_to_num(torch.inf, torch.inf).where(held, torch.inf)
-        )
-        result.rows[index] = rows
+        own = _Window(*(field[..., index] for field in window))
+        found, held, moved = _round(density, box, index, own, masses, sizes)
+        error[index] = _change(box, found, rows[:, index]).where(held, torch.inf)
+        rows[:, index] = found
+        for field, value in zip(window, moved, strict=True):
+            field[..., index] = value
 
-    while len(active) and count < _LARGEST:
-        list(each_chunk(work, len(active), count * min(bins, 4), device))
-        active = active[result.error[active] > TOLERANCE]
-        stride, count = count, stride + count
-    return result
+    while len(active) and masses * sizes < _LARGEST:
+        list(each_chunk(work, len(active), 4 * masses * sizes, device))
+        active = active[error[active] > TOLERANCE]
+        if box.ln_c:
+            masses = sizes = round(masses * math.sqrt(_GOLDEN))
+        else:
+            masses = round(masses * _GOLDEN)
+    return BoxPosteriors(rows, window.best[2], error)

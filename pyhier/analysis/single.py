@@ -79,32 +79,32 @@ def _ln_range(name: str, ends: tuple[float, float], lowest: float, highest: floa
     return float(np.log(ends[0])), float(np.log(ends[1]))
 
 
-def _peaks(clusters: Clusters, box: lattice.Box) -> Tensor:
-    """ln M and ln c, (N, 2): at the peak of each thin likelihood, and otherwise in the middle of the box."""
+def _peaks(clusters: Clusters, box: lattice.Box) -> Haloes:
+    """One halo for each cluster: at the peak of each thin likelihood, and otherwise in the middle of the box."""
     ends = torch.tensor([box.ln_mass, box.ln_c or (0.0, 2.0)], dtype=torch.float64, device=clusters.device)
-    middle = ends.mean(1)
-    peaks = middle.repeat(len(clusters), 1)
+    middle = torch.stack(Haloes.of(*ends.mean(1))[:2])[:, None]
+    peaks = middle.repeat(1, len(clusters))
     thin = (clusters.shear.signal_to_noise() > _THIN).nonzero()[:, 0]
     if len(thin):
         # A Gaussian as wide as the box, in the latent variables.
-        mean = torch.stack(Haloes.of(*middle)[:2])
         loadings = torch.stack(Haloes.of(*(ends.diff()[:, 0] / 2).diag())[:2])
-        wide = Gaussian.from_loadings(clusters.latents, mean[..., None], loadings[..., None])
+        wide = Gaussian.from_loadings(clusters.latents, middle, loadings[..., None])
         part = clusters.select(thin)
         prior = part.prior(wide)
-        found = Haloes(*find_peaks(part, prior).within(prior).mean)
-        peaks[thin] = torch.stack([found.ln_mass, found.ln_c], 1)
-    return peaks
+        peaks[:, thin] = find_peaks(part, prior).within(prior).mean
+    return Haloes(*peaks)
 
 
 def _density(likelihood: ShearLikelihood, box: lattice.Box, table: Tensor | None) -> lattice.Density:
-    def density(index: Tensor, ln_mass: Tensor, ln_c: Tensor) -> tuple[Tensor, Tensor]:
+    """The shear's likelihood. Any ``table``, (knots, N), gives ln c across the box's range of mass."""
+
+    def density(index: Tensor, haloes: Haloes) -> tuple[Tensor, Tensor]:
         if table is not None:
-            position = (ln_mass - box.ln_mass[0]) / (box.ln_mass[1] - box.ln_mass[0]) * (_KNOTS - 1)
-            cell, knots = position.long().clamp(0, _KNOTS - 2), table[index]
-            ln_c = knots.gather(1, cell).lerp(knots.gather(1, cell + 1), position - cell)
-        haloes = Haloes.of(ln_mass.T.contiguous(), ln_c.T.contiguous())
-        return likelihood.select(index).log_prob(haloes)[0].T, ln_c
+            position = (haloes.ln_mass - box.ln_mass[0]) / (box.ln_mass[1] - box.ln_mass[0]) * (_KNOTS - 1)
+            cell = position.long().clamp(0, _KNOTS - 2)
+            ln_c = table[cell, index].lerp(table[cell + 1, index], position - cell)
+            haloes = Haloes.of(haloes.ln_mass, ln_c)
+        return likelihood.select(index).log_prob(haloes), haloes.ln_c
 
     return density
 
@@ -153,16 +153,14 @@ def single_fits(
         values = published_concentration(
             concentration, masses, catalog.z_lens[:, None], config.cosmology, definition
         )
-        table = torch.tensor(np.log(values), device=likelihood.device)
-    density, bins = _density(likelihood, box, table), catalog.radius.shape[1]
-    rows, best, error = (
-        part.cpu().numpy() for part in lattice.integrate(density, box, _peaks(clusters, box), bins)
-    )
+        table = torch.tensor(np.log(values).T, device=likelihood.device)
+    found = lattice.integrate(_density(likelihood, box, table), box, _peaks(clusters, box))
+    rows, best, error = (field.cpu().numpy() for field in found)
     nothing = torch.zeros(len(catalog), dtype=torch.float64, device=likelihood.device)  # a halo of 1 Msun
     gain = 2 * (best - likelihood.log_prob(Haloes.of(nothing, nothing))[0, 0].cpu().numpy())
     strength = np.sqrt(gain.clip(min=0))
     extra = {"signal_to_noise": strength, "upper_limit": strength < detection, "error": error}
-    named = {f"{definition} {name}": values for name, values in zip(COLUMNS, rows.T, strict=True)}
+    named = {f"{definition} {name}": values for name, values in zip(COLUMNS, rows, strict=True)}
     columns = cluster_table(catalog.ids, named) | extra | {"trusted": error <= lattice.TOLERANCE}
     notes = ["Each lens is held at its stated redshift."] if catalog.z_lens_err.any() else []
     if bare := len(whole) - len(catalog):
