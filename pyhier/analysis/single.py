@@ -80,7 +80,7 @@ def _ln_range(name: str, ends: tuple[float, float], lowest: float, highest: floa
 
 
 def _peaks(clusters: Clusters, box: lattice.Box) -> Haloes:
-    """One halo for each cluster: at the peak of each thin likelihood, and otherwise in the middle of the box."""
+    """A halo for each cluster: at the peak of a thin likelihood, or else in the middle of the box."""
     ends = torch.tensor([box.ln_mass, box.ln_c or (0.0, 2.0)], dtype=torch.float64, device=clusters.device)
     middle = torch.stack(Haloes.of(*ends.mean(1))[:2])[:, None]
     peaks = middle.repeat(1, len(clusters))
