@@ -119,7 +119,8 @@ def test_an_observable_shows_its_threshold_and_the_clusters_with_no_shear(reshap
 
 
 @pytest.mark.parametrize("shape", ["gaussian", "mixture", "mass_function"])
-def test_a_selection_moves_the_distribution_of_mass_up(shape, reshaped):
+def test_a_selection_moves_the_distribution_of_mass_up(shape, reshaped, monkeypatch):
+    monkeypatch.setattr(masses, "_DRAWS", 1000)  # so far from the data, the median of 100 is noisy
     x, posterior = np.linspace(28, 38, 200), reshaped(shape)
     curves = masses.densities(posterior, x)
     assert np.median(np.trapezoid(curves.sample, x)) == pytest.approx(1, abs=0.01)
