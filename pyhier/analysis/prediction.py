@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyhier.analysis.components import regress
-from pyhier.analysis.conditioning import UNMEASURED, Mixture, Rows, condition, decorrelate
-from pyhier.analysis.measurements import Measurements, read_measurements
+from pyhier.analysis.conditioning import UNMEASURED, MixtureDraws, Observations, condition, decorrelate
+from pyhier.analysis.measurements import MeasuredTable, read_measurements
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
+from pyhier.regression import regress
 
 FEWEST_DRAWS = 30  # effective draws of the population behind a trusted row
 _MOST_DRAWS = 8000
@@ -68,19 +68,21 @@ def _parts(posterior: Posterior, count: int) -> tuple[np.ndarray, np.ndarray, np
     mu, sigma = posterior.population(count)
     if posterior.config.population.shape != "mixture":
         return mu[:, None], sigma[:, None], np.ones((len(mu), 1))
-    import torch
+    draws, parts = posterior.thinned(count), range(1, posterior.config.population.components + 1)
+    weight, offset, width = (
+        np.stack([draws[f"mixture_{kind}_{k}"] for k in parts], 1) for kind in ("weight", "offset", "width")
+    )
+    # The parts differ in ln M at fixed redshift, and every other component follows by its slope on that.
+    covariates = [i for i, name in enumerate(posterior.components) if name in ("lnM", "ln1pz")]
+    slopes = regress(sigma, covariates)[0][:, :1]
+    excess_variance = width**2 - (weight * (offset**2 + width**2)).sum(1, keepdims=True)
+    along = slopes[..., None] * slopes[..., None, :]
+    mean = mu[:, None] + slopes * offset[..., None]
+    covariance = sigma[:, None] + along * excess_variance[..., None, None]
+    return mean, covariance, weight
 
-    from pyhier.model import mixture
 
-    draws, names = posterior.thinned(count), mixture.names(posterior.config.population.components)
-    shape = mixture.Mixture(*torch.tensor(np.stack([draws[name] for name in names], 1)).chunk(3, 1))
-    slopes = regress(sigma, [i for i, name in enumerate(posterior.components) if name in ("lnM", "ln1pz")])
-    parts = shape.parts(*map(torch.tensor, (mu, sigma, slopes[:, 0])))
-    mean, covariance = (np.stack([x.numpy() for x in field], 1) for field in zip(*parts, strict=True))
-    return mean, covariance, shape.weight.numpy()
-
-
-def _mixture(posterior: Posterior, count: int) -> tuple[Mixture, np.ndarray, np.ndarray]:
+def _mixture(posterior: Posterior, count: int) -> tuple[MixtureDraws, np.ndarray, np.ndarray]:
     """The distinct draws, in units of a new cluster's mean and sd, and those two."""
     mu, sigma = posterior.population(count)
     centre, scale = mu.mean(0), np.sqrt(np.diagonal(sigma.mean(0)) + mu.var(0))
@@ -90,14 +92,19 @@ def _mixture(posterior: Posterior, count: int) -> tuple[Mixture, np.ndarray, np.
     moments, weight = ((mean - centre) / scale, covariance / np.outer(scale, scale)), repeats / len(mu)
     # Under a selection, what a row says of the population depends on how the row was chosen.
     even = posterior.config.selection is not None
-    return Mixture(*moments, part_weight, weight, weight, even), centre, scale
+    return MixtureDraws(*moments, part_weight, weight, weight, even), centre, scale
 
 
 def _under_mass_function(
-    posterior: Posterior, mixture: Mixture, rows: Rows, seen: Measurements, ln_mass: np.ndarray, scale: float
-) -> tuple[Mixture, Rows]:
-    """The same with the mass function's factor, for rows that are measured from ``ln_mass``."""
-    from pyhier.analysis.surfaces import mass_function_tilt
+    posterior: Posterior,
+    mixture: MixtureDraws,
+    rows: Observations,
+    seen: MeasuredTable,
+    ln_mass: np.ndarray,
+    scale: float,
+) -> tuple[MixtureDraws, Observations]:
+    """The mixture and the rows with the mass function's factor. Each row is measured from its ``ln_mass``."""
+    from pyhier.analysis.published_corrections import mass_function_tilt
 
     components, typical = posterior.components, mixture.typical()
     ln1pz = np.full(len(ln_mass), np.log1p(posterior.catalog.z_lens).mean())
@@ -117,8 +124,10 @@ def _under_mass_function(
     return mixture._replace(tilt=tilt), rows._replace(place=np.stack([ln_mass, ln1pz], 1))
 
 
-def _checked_covariance(covariance: ArrayLike, seen: Measurements, components: tuple[str, ...]) -> np.ndarray:
-    """(N, n, n), with zeros in the rows and columns of what is missing."""
+def _checked_covariance(
+    covariance: ArrayLike, seen: MeasuredTable, components: tuple[str, ...]
+) -> np.ndarray:
+    """The errors' covariances, (N, n, n), with zeros in the rows and columns of what is missing."""
     count, n = seen.value.shape
     matrix = np.asarray(covariance, float)
     if matrix.shape not in ((n, n), (count, n, n)):
@@ -182,7 +191,7 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
     elif seen.correlation is not None:
         matrix = seen.correlation * error[:, :, None] * error[:, None]
     if matrix is None:
-        rows = Rows(value, np.where(missing, UNMEASURED, error**2))
+        rows = Observations(value, np.where(missing, UNMEASURED, error**2))
     else:
         rows = decorrelate(value, matrix + UNMEASURED * missing[:, :, None] * np.eye(n))
     if tilted:
@@ -193,7 +202,7 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
         columns[f"{name}_mean"] = start[:, i] + scale[i] * result[:, i]
         columns[f"{name}_sd"] = scale[i] * result[:, n + i]
     if held:
-        from pyhier.analysis.surfaces import held_concentration
+        from pyhier.analysis.published_corrections import held_concentration
 
         columns |= held_concentration(posterior, columns)
     columns["trusted"] = (result[:, -1] >= FEWEST_DRAWS) & posterior.trusted
