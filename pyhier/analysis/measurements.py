@@ -11,10 +11,9 @@ import numpy as np
 
 from pyhier.catalog import arrow
 from pyhier.catalog.config import TableConfig
-from pyhier.catalog.files import open_table
-from pyhier.catalog.objects import from_object
-from pyhier.catalog.table import Problems, RawTable, listing, split_name
-from pyhier.catalog.text import Wanted
+from pyhier.catalog.readers.files import open_table
+from pyhier.catalog.readers.objects import from_object
+from pyhier.catalog.table import Problems, RawTable, Wanted, listing, split_name
 from pyhier.errors import InputError
 
 _LINEAR = {
@@ -33,7 +32,7 @@ _ERROR_SUFFIXES = ("_err", "_err_low", "_err_high")
 _ERROR_WORD = r"(e|err|error|errors|sd|std|sig|sigma|unc|uncertainty|var)"
 
 
-class Measurements(NamedTuple):
+class MeasuredTable(NamedTuple):
     """N rows of n components. A missing value is NaN, and an exact one has an error of zero."""
 
     ids: np.ndarray
@@ -137,7 +136,7 @@ def _component(
 
 
 def _correlation(table: RawTable, names: _Names, used: list[str], problems: Problems) -> np.ndarray | None:
-    """Of the observables' errors, where the table gives any. An empty cell means none."""
+    """The correlations of the observables' errors, if the table gives any. An empty cell means zero."""
     found = {column: pair for name, pair in names.correlations().items() if (column := table.find(name))}
     if not found:
         return None
@@ -187,7 +186,7 @@ def _check_unused(table: RawTable, unused: list[str], names: _Names, absent: lis
             )
 
 
-def read_measurements(source: Any, components: Sequence[str], definition: str) -> Measurements:
+def read_measurements(source: Any, components: Sequence[str], definition: str) -> MeasuredTable:
     """The columns of ``source``, a file or a table in memory, that measure any of ``components``."""
     names = _Names(components, definition)
     table, problems = _open(source, names), Problems()
@@ -224,4 +223,4 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
         ids = np.arange(1, len(table) + 1).astype(str)
     else:
         ids = arrow.to_text(table.trimmed(table.text(label)))
-    return Measurements(ids, value.T, error.T, correlation, tuple(notes))
+    return MeasuredTable(ids, value.T, error.T, correlation, tuple(notes))

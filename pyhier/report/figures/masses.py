@@ -10,8 +10,9 @@ from scipy.special import log_ndtr
 
 from pyhier.analysis.predictive import sample_rows
 from pyhier.inference.posterior import Posterior
-from pyhier.model import mixture, surfaces
-from pyhier.population.measurements import Observables
+from pyhier.population import mixture
+from pyhier.population.measurements import Cut
+from pyhier.population.published import published
 from pyhier.report.figures import style
 from pyhier.report.figures.lines import fitted_relation, thinned
 
@@ -19,7 +20,7 @@ _DRAWS, _REDSHIFTS = 100, 32
 
 
 class Densities(NamedTuple):
-    """Per unit ln M, for draws of the population, (S, points), over this sample's redshifts."""
+    """Densities per unit ln M for draws of the population, (S, points), over this sample's redshifts."""
 
     sample: np.ndarray  # after any selection
     parent: np.ndarray  # a mass function is scaled to meet ``sample`` where all haloes are selected
@@ -31,7 +32,7 @@ def normal(x: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
 
 
 def draw_density(axes: Axes, x: np.ndarray, curves: np.ndarray, colour: str, label: str) -> float:
-    """The median and 68% of curves (S, points). Returns the greatest height."""
+    """Draw the median and 68% of curves (S, points). Returns the greatest height."""
     median, low, high = np.quantile(curves, [0.5, *style.ONE_SIGMA], axis=0)
     axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0, zorder=3)
     axes.plot(x, median, color=colour, linewidth=1.5, zorder=4, label=f"{label}, 68%")
@@ -42,9 +43,9 @@ def _parts(posterior: Posterior, grid: np.ndarray, ln1pz: np.ndarray) -> list[np
     """The parent's weighted parts at each redshift, (S or 1, Z, points)."""
     config = posterior.config.population
     if config.shape == "mass_function":
-        function = surfaces.of(posterior.config, "ln1pz" in posterior.components, "cpu")[0]
+        function = published(posterior.config, "ln1pz" in posterior.components, "cpu")[0]
         assert function is not None
-        return [function.surface(torch.tensor(grid), torch.tensor(ln1pz)[:, None]).exp().numpy()[None]]
+        return [function.ln_abundance(torch.tensor(grid), torch.tensor(ln1pz)[:, None]).exp().numpy()[None]]
     fit = thinned(fitted_relation(posterior, "lnM"), _DRAWS)
     centre = fit.mean(dict.fromkeys(fit.on, ln1pz))[..., None]
     if config.shape == "gaussian":
@@ -61,16 +62,17 @@ def _selected(posterior: Posterior, grid: np.ndarray, rows: np.ndarray) -> np.nd
     if (selection := posterior.config.selection) is None:
         return np.ones((1, len(rows), len(grid)))
     catalog = posterior.catalog.select(rows)
-    threshold, blur, _ = Observables.of(catalog, selection, "cpu").cut.numpy().T[..., None]
+    cut = Cut.of(catalog, selection, "cpu")
+    threshold, blur = cut.ln_threshold.numpy()[:, None], cut.blur.numpy()[:, None]
     fit = thinned(fitted_relation(posterior, f"ln{selection.observable}"), _DRAWS)
     ln1pz, ln_mass = np.meshgrid(np.log1p(catalog.z_lens), grid, indexing="ij")
     at = {"lnM": ln_mass, "ln1pz": ln1pz}
     mean = fit.mean({name: at[name] for name in fit.on}).reshape(-1, *ln_mass.shape)
-    return np.exp(log_ndtr((mean - threshold) / np.sqrt(fit.scatter[:, None, None] ** 2 + blur)))
+    return np.exp(log_ndtr((mean - threshold) / np.hypot(fit.scatter[:, None, None], blur)))
 
 
 def densities(posterior: Posterior, ln_mass: np.ndarray) -> Densities:
-    """At increasing values of ln M."""
+    """The population's distribution of mass, before and after any selection, at increasing values of ln M."""
     order = np.argsort(posterior.catalog.z_lens)
     rows = order[((np.arange(_REDSHIFTS) + 0.5) * len(order) / _REDSHIFTS).astype(int)]
     tail = np.linspace(0.1, 3, 20)  # for the normalisation
