@@ -37,7 +37,7 @@ def draws_of(posterior: Posterior, count: int | None = None) -> PopulationDraws:
 
 
 def cluster_table(ids: np.ndarray, columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """`cluster_posteriors.columns` as users see them. The first mass definition's logarithms have no suffix."""
+    """`cluster_posteriors.columns` by users' names. The first definition's logarithms have no suffix."""
     table, first = {"cluster_id": ids}, next(iter(columns)).partition(" ")[0]
     for key, values in columns.items():
         definition, _, name = key.rpartition(" ")

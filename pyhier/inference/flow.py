@@ -69,7 +69,7 @@ class Flow(NamedTuple):
 
 
 def would_pay(pilot: ImportanceSampler, ess: int, draw_cost: float) -> bool:
-    """Whether fitting a flow, and drawing afresh from it, would reach an ESS sooner than the pilot's proposal."""
+    """Whether a new flow, with fresh draws, would reach an ESS sooner than the pilot's proposal."""
     flow_cost = _DRAW_COST * pilot.sample.u.shape[1]
     own_cost = draw_cost + flow_cost * isinstance(pilot.proposal.approximation, Flow)
     afresh = _COST + ess / min(_GOOD_EFFICIENCY, 5 * pilot.efficiency) * (draw_cost + flow_cost)

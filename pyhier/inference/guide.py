@@ -1,4 +1,4 @@
-"""The full-rank Gaussian guide of the joint model. A *guide* is Pyro's word for a distribution that approximates the posterior.
+"""The full-rank Gaussian guide of the joint model. A *guide* is Pyro's word for an approximate posterior.
 
 With the clusters sampled, they are independent given the population, and so they are in the best
 Gaussian. Its Cholesky factor is then a dense block for the population, a small block for each

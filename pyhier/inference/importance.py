@@ -79,7 +79,7 @@ class ImportanceSampler:
         return self.ess / len(self.sample.u)
 
     def draw_more(self, ess: int) -> bool:
-        """Take one step towards this effective sample size for every parameter, unless it or the budget is reached.
+        """Take one step towards this ESS for every parameter, unless it or the budget is reached.
 
         A step at most triples the sample, so that a poor proposal shows before much is spent on it.
         """

@@ -75,7 +75,7 @@ class _Sampling:
         self.restart()
 
     def restart(self) -> None:
-        """Drop the draws so far, and make a pilot. A flow that needs fitting again needs more draws to learn from."""
+        """Drop the draws so far, and make a pilot. Each further fit of the flow gets a larger one."""
         self._pilots += 1
         pilot = PILOT * min(2 ** max(self._flows - 1, 0), 8)
         proposal = Proposal(self._approximation, self._tails)
@@ -91,7 +91,7 @@ class _Sampling:
         self.restart()
 
     def run(self, ess: int) -> Draws:
-        """Draw until every parameter has this effective sample size with light tails, or the budget is spent."""
+        """Draw until every parameter has this ESS with light tails, or the budget is spent."""
         draw_cost = self._model.marginal.draw_cost()
         while True:  # each turn spends one of the flows or some of the draws
             can_improve = self._flows < _MOST_FLOWS

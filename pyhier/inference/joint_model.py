@@ -39,7 +39,7 @@ def _in_mass_and_concentration(gaussian: Gaussian) -> Gaussian:
 
 
 class JointModel(Model):
-    """The population and every cluster, as a Pyro model that takes no arguments. Make one with `from_catalog`.
+    """The population and every cluster, as a Pyro model with no arguments. Make one with `from_catalog`.
 
     It has the sample sites of `MarginalModel` and, in the plate ``clusters``, ``lnM_raw``, ``lnc_raw`` and,
     with redshift errors, ``ln1pz_raw``. A raw value is the component itself where it is centred, and a
@@ -87,7 +87,7 @@ class JointModel(Model):
         return cls(clusters, Population(config, clusters.components, clusters.shear.nuisance), centered)
 
     def _rough_fit(self) -> tuple[Tensor, Gaussian, Gaussian]:
-        """Coordinates of a population with the moments of the clusters' peaks, their priors, and those peaks."""
+        """A population with the moments of the clusters' peaks, their priors under it, and those peaks."""
         clusters, coordinates = self.clusters, self.population.coordinates
         u = starting_point(self.population, clusters, ProcessGroup())
         for round_ in range(_ROUGH_ROUNDS + 1):

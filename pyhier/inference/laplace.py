@@ -38,7 +38,7 @@ class Mode(NamedTuple):
 def derivatives(
     function: Callable[[Tensor], Tensor], u: Tensor, processes: ProcessGroup
 ) -> tuple[Tensor, Tensor]:
-    """The gradient and minus the Hessian of a sum over processes, by differences of one batch of gradients."""
+    """The gradient and minus the Hessian of a sum over processes, by differences of gradients."""
     delta = 1e-5 * torch.eye(len(u), dtype=u.dtype)
     points = torch.cat([u[None], u + delta, u - delta]).requires_grad_()
     gradients = processes.sum(torch.autograd.grad(function(points).sum(), points)[0])

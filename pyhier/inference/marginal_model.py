@@ -76,7 +76,7 @@ class MarginalModel(Model):
 
     @classmethod
     def from_catalog(cls, catalog: Catalog, config: ConfigLike = None, **settings: Any) -> "MarginalModel":
-        """The model of a catalogue. This finds the posterior's mode, and makes the integrals precise about it.
+        """The model of a catalogue. This finds the posterior's mode, and refines the integrals there.
 
         Parameters
         ----------
@@ -148,7 +148,7 @@ class MarginalModel(Model):
         return self.marginal.refine(self.population.at(probes), _MARGIN * self._tolerance, report)
 
     def error(self, probes: Tensor) -> float:
-        """The most that the integrals move any posterior mean, in sd, given draws of the posterior, (P, size)."""
+        """The most that the integrals move any posterior mean, in sd, given posterior draws (P, size)."""
         error = self.marginal.assess(self.population.at(probes).to(self.marginal.clusters.device)).error
         self._context.report("Integrating the clusters", None, {"quadrature/error": error})
         return error

@@ -1,6 +1,7 @@
 """What the two Pyro models share: their priors' sites, and a density in unconstrained coordinates."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyro
 import torch
@@ -23,7 +24,7 @@ class Model:
         raise NotImplementedError
 
     def constrain(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """Every site's value at coordinates (S, size), shaped for Pyro's plates, and the log Jacobian, (S,)."""
+        """Every site at coordinates (S, size), shaped for Pyro's plates, and the log Jacobian, (S,)."""
         return self.population.constrain(x)
 
     def __call__(self) -> None:
@@ -40,7 +41,7 @@ class Model:
         flat, shape = flatten({site: values[site] for site in self.population.priors})
         return {name: value.view(shape) for name, value in self.population.reported(flat).items()}
 
-    def trace(self, values: dict[str, Tensor], **options: bool) -> dict[str, dict]:
+    def trace(self, values: dict[str, Tensor], **options: bool) -> dict[str, Any]:
         """Pyro's record of each site, when the model runs at these values."""
         with poutine.block(), pyro.validation_enabled(False):
             nodes = (
@@ -49,7 +50,7 @@ class Model:
         return {name: node for name, node in nodes.items() if node["type"] == "sample" and name != "clusters"}
 
     def log_density(self, x: Tensor, **options: bool) -> Tensor:
-        """The log posterior, up to a constant, at unconstrained coordinates (S, size): from the model's trace."""
+        """The log posterior, up to a constant, at coordinates (S, size), from the model's trace."""
         values, total = self.constrain(x)
         for site in self.trace(values, **options).values():
             if not site["infer"].get("_deterministic"):

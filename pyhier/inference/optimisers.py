@@ -50,5 +50,6 @@ class Adam(GradientDescent):
         mean, square = self._moments
         adam(
             [self.parameter], [gradient], mean, square, [], self._steps, fused=True,
-            lr=self.control.rate, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0, amsgrad=False, maximize=False,
+            lr=self.control.rate, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0,
+            amsgrad=False, maximize=False,
         )  # fmt: skip

@@ -43,7 +43,7 @@ class Tail(NamedTuple):
 
 
 class _Student(NamedTuple):
-    """A multivariate Student-t distribution with no correlations. Making Pyro's imports sympy, which is slow."""
+    """A multivariate Student-t with no correlations. Making Pyro's imports sympy, which is slow."""
 
     freedom: float
     loc: Tensor
@@ -141,7 +141,7 @@ def find_tails(model: Model, guide: SkewedGuide) -> list[Tail]:
         weights = mass[:, side, j] * distance[:, side, j]  # between the mass, and its share of the variance
         if _moments(distance[:, side, j], weights)[0] < _FAR:
             continue
-        # The other coordinates are free of the data out there, and may spread as far as their priors let them.
+        # The other coordinates are free of the data out there, and may spread over their priors.
         shift, width = _moments(offsets[:, side, j], weights)
         there = guide.loc + shift * (torch.arange(len(sd)) == j)
         around, drops = _walk(model, there, sd / 2, torch.full_like(sd, 6.0))

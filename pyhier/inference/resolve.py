@@ -54,7 +54,7 @@ def resolve_config(catalog: Catalog, config: Config, processes: ProcessGroup) ->
 def prepare_clusters(
     catalog: Catalog, config: Config, with_redshift: bool, processes: ProcessGroup
 ) -> Clusters:
-    """A catalogue's clusters under a resolved config: on its device, in its dtype, and compiled if that pays."""
+    """The clusters under a resolved config: on its device, in its dtype, and compiled if that pays."""
     device = choose_device(config.device)
     clusters = Clusters.from_catalog(catalog, config, with_redshift, device)
     worthwhile = processes.count(catalog.n_bins) >= _BINS_TO_COMPILE * processes.size

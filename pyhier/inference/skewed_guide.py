@@ -33,7 +33,7 @@ class SkewedGuide(NamedTuple):
 
     @classmethod
     def of_draws(cls, u: Tensor) -> "SkewedGuide":
-        """The one with the median, the quantiles at 2 sd and the rank correlations of some draws, (S, size)."""
+        """The one with the median, the quantiles at 2 sd and the rank correlations of draws (S, size)."""
         z = u.new_tensor([-2.0, 0.0, 2.0])
         low, median, high = u.quantile(torch.special.ndtr(z), 0)
         sd = (high - low) / 4

@@ -44,7 +44,7 @@ def _noise(window: Tensor) -> float:
 
 
 def has_converged(elbo: list[float], window: int) -> bool:
-    """Whether the ELBO is level at the end: no longer rising, and not fallen from the best that it reached."""
+    """Whether the ELBO is level at the end: no longer rising, and not fallen from its best."""
     windows = (
         torch.tensor(elbo[len(elbo) % window :], dtype=torch.float64).nan_to_num(-torch.inf).view(-1, window)
     )
@@ -73,7 +73,8 @@ def fit_guide(model: Model, start: AnyGuide, schedule: Schedule, context: RunCon
         for site, value in values.items():
             pyro.sample(site, dist.Delta(value))
 
-    control, elbo, halvings, window = Control(schedule.rate), [], 0, schedule.window
+    control, halvings, window = Control(schedule.rate), 0, schedule.window
+    elbo: list[float] = []
     optimiser = PyroOptim(lambda parameters: schedule.optimiser(parameters, control), {})
     loss = Trace_ELBO(schedule.particles, max_plate_nesting=model.plates, vectorize_particles=True)
     with pyro.get_param_store().scope(), pyro.validation_enabled(False):

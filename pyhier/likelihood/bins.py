@@ -1,6 +1,6 @@
 """A catalogue's bins as tensors. They are stored end to end, so that a long profile pads no other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -32,6 +32,9 @@ class Bins(NamedTuple):
     ln_edges: Tensor | None  # (2, B, n), if bins are annuli
     whitening: Tensor | None  # (n, B, B), W with W^T W = the inverse of a full covariance
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Bins":
+        return Bins._make(None if field is None else function(field) for field in self)
+
 
 class BinStore(NamedTuple):
     """The bins of all N clusters of a catalogue."""
@@ -49,7 +52,7 @@ class BinStore(NamedTuple):
         further_rings: int | None,
         device: torch.device | str,
     ) -> "BinStore":
-        """The ``used`` bins, in float64. With no number of ``further_rings``, annuli are not averaged over."""
+        """The ``used`` bins, in float64. If ``further_rings`` is None, annuli are not averaged over."""
         length = used.sum(1)
         kept = used.copy()
         kept[:, 0] = True  # a cluster with no profile keeps one padded bin
@@ -66,38 +69,36 @@ class BinStore(NamedTuple):
             edges = data.edges_mpc[kept].T
             radius, weight = annuli.rings(edges, annuli.rings_needed(edges) + further_rings)
             ln_edges = np.log(np.maximum(edges, 1e-3 * edges[1]))  # a disc's inner edge is zero
-        arrays = Bins(
-            ln_radius=np.log(radius),
-            ring_weight=weight,
-            shear=shear,
-            inverse_error=inverse_error,
-            source=(cosine - data.beta[kept]) / distance,
-            kappa_ratio=data.kappa_ratio[kept],
-            critical=critical if critical.any() else None,
-            ln_edges=ln_edges,
-            whitening=None if diagonal else data.whitening,
-        )  # fmt: skip
-        flat = Bins(*(None if array is None else torch.from_numpy(array).to(device) for array in arrays))
-        return cls(
-            flat, *(torch.tensor(array, device=device) for array in (stored.cumsum() - stored, length))
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        flat = Bins(
+            ln_radius=tensor(np.log(radius)),
+            ring_weight=tensor(weight),
+            shear=tensor(shear),
+            inverse_error=tensor(inverse_error),
+            source=tensor((cosine - data.beta[kept]) / distance),
+            kappa_ratio=tensor(data.kappa_ratio[kept]),
+            critical=tensor(critical) if critical.any() else None,
+            ln_edges=None if ln_edges is None else tensor(ln_edges),
+            whitening=None if diagonal else tensor(data.whitening),
         )
+        return cls(flat, tensor(stored.cumsum() - stored), tensor(length))
 
     def to(self, dtype: torch.dtype) -> "BinStore":
-        return self._replace(flat=Bins(*(None if field is None else field.to(dtype) for field in self.flat)))
+        return self._replace(flat=self.flat.map(lambda field: field.to(dtype)))
 
     def gather(self, rows: Tensor, width: int) -> Bins:
         """The bins of some clusters, padded to one width with copies of each one's last."""
         place, length = torch.arange(width, device=rows.device)[:, None], self.length[rows]
         index = self.start[rows] + place.minimum((length - 1).clamp(min=0))
 
-        def taken(field: Tensor | None) -> Tensor | None:
-            return (
-                None if field is None else field.index_select(-1, index.flatten()).unflatten(-1, index.shape)
-            )
-
-        *fields, whitening = self.flat
-        bins = Bins(*map(taken, fields), None if whitening is None else whitening[rows, :width, :width])
-        return bins._replace(inverse_error=bins.inverse_error * (place < length))
+        bins = self.flat._replace(whitening=None).map(
+            lambda field: field.index_select(-1, index.flatten()).unflatten(-1, index.shape)
+        )
+        whitening = None if self.flat.whitening is None else self.flat.whitening[rows, :width, :width]
+        return bins._replace(inverse_error=bins.inverse_error * (place < length), whitening=whitening)
 
 
 def with_noise(catalog: "Catalog", cosmology: Cosmology, effects: Sequence[Effect]) -> "Profiles":

@@ -10,6 +10,7 @@ Where only moments of D_ls/D_s are known, they move as those of one source plane
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -168,7 +169,7 @@ class ShearLikelihood:
         return replace(self, catalogue=self.catalogue._replace(bins=self.catalogue.bins.to(dtype)))
 
     def at(self, vectors: Tensor) -> "ShearLikelihood":
-        """At other nuisance parameters, (size, groups, 1), or at one draw for each cluster, (size, groups, n)."""
+        """At other nuisance parameters, (size, groups, 1), or at a draw for each cluster, (..., n)."""
         vectors = vectors.to(self.device).expand(-1, -1, len(self))
         own = vectors.gather(1, self.survey.expand(len(vectors), 1, -1))[:, 0]
         return replace(self, nuisance_values=own)
@@ -243,7 +244,7 @@ class ShearLikelihood:
                 self.catalogue.phase[self.rows],
             )
             distances, weights = grid.nodes(
-                phase, lambda d: sum(self._of_effects("offset_density", vectors, d))
+                phase, lambda d: reduce(torch.add, self._of_effects("offset_density", vectors, d))
             )
         if self.catalogue.known_offset is not None:
             distances, weights = offsets.with_known(

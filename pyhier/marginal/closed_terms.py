@@ -18,7 +18,7 @@ from pyhier.population.gaussian import GaussianFactor
 from pyhier.population.selection import MASS_NODES, describe_clusters, log_selection
 from pyhier.runtime.processes import ProcessGroup
 
-_FIRST_HALVINGS = 2  # of the sample, into cells
+_FIRST_HALVINGS = 3  # of the sample, into cells
 _NODE_COST = 40  # ns for one point, draw and node in mass
 
 
@@ -125,7 +125,7 @@ class ClosedTerms:
 def focus_on_sample(
     clusters: Clusters, parent: PopulationDraws, processes: ProcessGroup
 ) -> GaussianFactor | None:
-    """The factor that gives a parent population the sample's mean and variance in the observable of its cut."""
+    """The factor that gives a parent population the sample's mean and variance in the cut's observable."""
     if clusters.cut is None or clusters.mass_function:  # whose Gaussian lies on the sample already
         return None
     name, gaussian, measurements = clusters.cut.observable, parent.overall(), clusters.measurements

@@ -81,7 +81,7 @@ def spread_nodes(
     mass, spare = (strata + mass) / masses, (spare + strata / masses) % 1
     *normals, spare = (torch.special.ndtri(x).to(device, dtype) for x in (mass, *others, spare))
     nodes = [1.05 * (normal + normal**3 / 15) for normal in normals]
-    log_volumes = sum(normal**2 / 2 + (1.05 * (1 + normal**2 / 5)).log() for normal in normals)
+    log_volumes = sum((x**2 / 2 + (1.05 * (1 + x**2 / 5)).log() for x in normals), spare.new_zeros(()))
     return Rule(nodes, log_volumes - math.log(masses * sizes), *[spare[:0]] * 3), spare.flatten(0, 1)
 
 
@@ -241,8 +241,8 @@ def resolve(
 ) -> Tensor:
     """Rows of results, (any, N), which ``reduce`` makes from some clusters' positions and their nodes.
 
-    The last row is an effective number of nodes. Each draw gets a ``block`` of nodes, and more for any cluster
-    where that number is not ``enough``. To afford them, the draws may be ``thin``ned.
+    The last row is an effective number of nodes. Each draw gets a ``block`` of nodes, and more for any
+    cluster where that number is not ``enough``. To afford them, the draws may be ``thin``ned.
     """
     draws, index = draws.to(clusters.device), torch.arange(len(clusters), device=clusters.device)
 

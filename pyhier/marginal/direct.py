@@ -54,7 +54,7 @@ def out_of_range(
 def _scan(clusters: Clusters, prior: Gaussian, radius: Tensor, ln_mass: Tensor) -> Gaussian:
     """A frame on the best of some points, in units of the prior.
 
-    They are a square grid about its mean, of half-width ``radius``, and its likeliest haloes near ``ln_mass``.
+    They are a square grid of half-width ``radius`` about its mean, and its likeliest haloes near ``ln_mass``.
     """
     steps = torch.linspace(-1, 1, _SCAN, dtype=radius.dtype, device=radius.device)[:, None]
     grid = [steps[:, None] * radius, steps[None] * radius, torch.zeros_like(radius)][: len(prior.names)]
@@ -112,7 +112,7 @@ def _on_moving_frames(
         under_prior = clusters.log_factor(list(prior.mean))[0, 0].double()
         radius = (-2 * torch.fmax(estimate, under_prior)).nan_to_num(0).clamp(16, 1e6).sqrt()
         starts = first, Gaussian.standard(first), _scan(clusters, prior.map(Tensor.detach), radius, ln_mass)
-        frames = Gaussian(first.names, *(torch.stack([s[i].detach() for s in starts], -2) for i in (1, 2)))
+        frames = Gaussian.stack(starts).map(Tensor.detach)
 
     result, whole = torch.zeros_like(radius), first.map(lambda field: field.detach().clone())
     active = torch.arange(len(clusters), device=clusters.device)
@@ -164,7 +164,7 @@ def integrate(
     wiggles = (rule.wiggles @ (log_shares - log_integrals[:, None]).detach().exp()).transpose(0, 1)
     log_integrals = log_integrals.double()
 
-    prior = Gaussian(priors[0].names, *(torch.stack([part[i] for part in priors], -2) for i in (1, 2)))
+    prior = Gaussian.stack(priors)
     outside = out_of_range(prior, log_integrals, log_integrals - log_predicted, wiggles, placement)
     needed = that_matter(outside, log_integrals + log_rest)
     for k, index in enumerate(flags.nonzero()[:, 0] for flags in needed):

@@ -25,7 +25,7 @@ from pyhier.marginal.tables import Tables, can_tabulate
 from pyhier.population.draws import PopulationDraws
 from pyhier.runtime.processes import ProcessGroup
 
-# Refinement may cost this many ns, about ten minutes, plus so many passes of the first rule over the clusters.
+# Refinement may cost this many ns, about ten minutes, plus so many passes over the clusters.
 BUDGET, _BUDGET_PASSES = 6e11, 300
 _WIDEST = 1.3  # no probe may be more times wider than the series' reference; it diverges at sqrt(2)
 
@@ -127,10 +127,8 @@ class MarginalLikelihood:
     @torch.no_grad()
     def assess(self, probes: PopulationDraws) -> Assessment:
         """The error at some draws of the posterior, and the steps that could reduce it."""
-        sources = (*self.integrators, self._closed)
-        return refinement.assess(
-            chain.from_iterable(source.errors(probes) for source in sources), self._processes
-        )
+        errors = [error for integrator in self.integrators for error in integrator.errors(probes)]
+        return refinement.assess([*errors, *self._closed.errors(probes)], self._processes)
 
     @torch.no_grad()
     def refine(

@@ -11,6 +11,7 @@ steps are the same on every machine.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ class Remedy(NamedTuple):
     """A way to reduce an error. Its cost is negative if it makes the whole fit faster."""
 
     name: str
-    cost: Tensor  # (n,) if it can be taken for any of the clusters, infinite where it cannot; () if only for all
+    cost: Tensor  # (n,) if clusters can take it singly, infinite for those that cannot; () if all must
     take: Callable[[Tensor], None]  # given flags for the clusters
     keeps: Tensor | float = 0.0  # the share of the error that it leaves, or that of each cluster's, (n, 1)
 
@@ -47,7 +48,8 @@ class Step(NamedTuple):
     cause: str
     removes: float  # of the square of the error
     cost: float
-    take: Callable[[], None]
+    take: Callable[[Tensor], None]
+    clusters: Callable[[], Tensor]  # makes the flags to take it for
 
 
 class Assessment(NamedTuple):
@@ -90,40 +92,26 @@ def _steps(error: Error, sums: Tensor, whole: Tensor, processes: ProcessGroup) -
     largest = max(processes.gather(float(variance.max()) if len(variance) else 0.0))
     rank = (largest / variance).log2().nan_to_num(_RANKS, _RANKS).clamp(0, _RANKS - 1).long()
     for name, cost, take, keeps in error.remedies:
+        step = partial(Step, name, error.cause)
         if not cost.ndim:
             left = float(_size_of(error.by_cluster * keeps, processes))
-            yield Step(
-                name,
-                error.cause,
-                before - left**2,
-                float(processes.sum(cost)),
-                lambda take=take: take(rank >= 0),
-            )  # type: ignore[misc]
+            yield step(before - left**2, float(processes.sum(cost)), take, lambda: rank >= 0)
             continue
-        yield Step(
-            name,
-            error.cause,
-            0.0,
-            float(processes.sum(cost.clamp(max=0).sum())),
-            lambda take=take, cost=cost: take(cost < 0),
-        )  # type: ignore[misc]
+        saving = float(processes.sum(cost.clamp(max=0).sum()))
+        yield step(0.0, saving, take, partial(cost.lt, 0))
+
         own_rank = rank.masked_fill(~cost.isfinite(), _RANKS)
         by_rank = whole.new_zeros(_RANKS + 1, len(whole)).index_add_(0, own_rank, sums.double())
         costs = whole.new_zeros(_RANKS + 1).index_add_(0, own_rank, cost)
-        left = _size(whole - processes.sum(by_rank[:-1]).cumsum(0)).tolist()
+        remaining = _size(whole - processes.sum(by_rank[:-1]).cumsum(0)).tolist()
         for k, spent in enumerate(processes.sum(costs[:-1]).cumsum(0).tolist()):
-            yield Step(
-                name,
-                error.cause,
-                before - left[k] ** 2,
-                spent,
-                lambda take=take, flags=own_rank, k=k: take(flags <= k),
-            )  # type: ignore[misc]
+            yield step(before - remaining[k] ** 2, spent, take, partial(own_rank.le, k))
 
 
 def assess(errors: Iterable[Error], processes: ProcessGroup) -> Assessment:
     """The bound on the shift of every posterior mean, in sd, with its causes and the steps that are open."""
-    totals, steps = {}, []
+    totals = {}
+    steps: list[Step] = []
     for error in errors:
         sums = _sums(error.by_cluster)
         totals[error.cause] = processes.sum(sums.sum(0, dtype=torch.float64))
@@ -167,6 +155,6 @@ def refine(
         report(found, step)
         if step is None:
             break
-        step.take()
+        step.take(step.clusters())
         budget -= max(step.cost, 0) + overhead
     return found, budget

@@ -7,15 +7,15 @@ a rule has few distinct scale radii, which is what makes the forward model cheap
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# Nodes along the mass, the size and an uncertain redshift, at each level. A faint cluster's likelihood is least
-# Gaussian along the mass. The finest rules are for strong lenses, whose ridges run in any direction.
+# Nodes along the mass, the size and an uncertain redshift, at each level. A faint cluster's likelihood is
+# least Gaussian along the mass. The finest rules are for strong lenses, whose ridges run in any direction.
 ORDERS = (
     (6, 4, 3), (8, 5, 3), (11, 7, 5), (15, 9, 5), (21, 13, 7), (31, 23, 9), (45, 39, 11),
     (65, 65, 13), (97, 97, 13), (145, 145, 13), (217, 217, 13),
@@ -58,9 +58,9 @@ def _line(order: int) -> np.ndarray:
 def rule(level: int, dimensions: int, dtype: torch.dtype, device: torch.device) -> Rule:
     """The rule at one level.
 
-    Its wiggles are the two highest polynomials that it can tell from zero along the mass and along the size, and
-    the product of the highest. They alternate in sign and grow towards the edges. So a posterior has no mean wiggle if
-    the rule resolves it, and a large one if it sits on a single node or runs off an edge.
+    Its wiggles are the two highest polynomials that it can tell from zero along the mass and along the size,
+    and the product of the highest. They alternate in sign and grow towards the edges. So a posterior has no
+    mean wiggle if the rule resolves it, and a large one if it sits on a single node or runs off an edge.
     """
     orders = ORDERS[level][:dimensions]
     lines = [_line(order) for order in orders]
@@ -73,10 +73,8 @@ def rule(level: int, dimensions: int, dtype: torch.dtype, device: torch.device) 
     next_highest = [wiggles[j] * nodes[j] / math.sqrt(orders[j] - 1) for j in (0, 1)]
     wiggles = np.stack([wiggles[0], wiggles[1], wiggles[0] * wiggles[1], *next_highest])
     with torch.inference_mode(False):
-        flat, weights, log_volumes, wiggles = (
-            torch.tensor(array, dtype=dtype, device=device)
-            for array in (nodes, weights, log_volumes, wiggles)
-        )
-        mass, *others = flat.view(dimensions, orders[0], -1, 1)
+        tensor = partial(torch.tensor, dtype=dtype, device=device)
+        mass, *others = tensor(nodes).view(dimensions, orders[0], -1, 1)
         axes = [mass[:, :1].clone(), *(other[:1].clone() for other in others)]
-    return Rule(axes, log_volumes.view(orders[0], -1, 1), weights, flat, wiggles)
+        volumes = tensor(log_volumes).view(orders[0], -1, 1)
+        return Rule(axes, volumes, tensor(weights), tensor(nodes), tensor(wiggles))

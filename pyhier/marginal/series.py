@@ -29,7 +29,7 @@ _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
 class Series:
-    """An `Integrator` that starts with every cluster, and gives those that it suits badly to a ``fallback``."""
+    """An `Integrator` that starts with every cluster, and gives those it suits badly to a ``fallback``."""
 
     def __init__(
         self,
@@ -178,20 +178,21 @@ class Series:
             return [Remedy(name, cost, lambda _: self._expand(generations, order), keeps)]
 
         short = coefficients[:, self._short_terms]
-        steps = (self._averages[:, self._short_terms] - self._coarser[0], self._coarser[0] - self._coarser[1])
-        error, _ = extrapolate(*(contract(step, survey, short) * scale for step in steps), processes)
+        last = contract(self._averages[:, self._short_terms] - self._coarser[0], survey, short) * scale
+        before = contract(self._coarser[0] - self._coarser[1], survey, short) * scale
+        error, _ = extrapolate(last, before, processes)
         finer = Remedy("a finer rule", self._cost(generations, order, levels + 1)[0], self._raise_level)
         yield Error("the series' rule", error, [finer])
 
-        error, keeps = extrapolate(
-            *(of_terms(expansion.generation == generations - k) for k in (0, 1)), processes
-        )
+        last, before = (of_terms(expansion.generation == generations - k) for k in (0, 1))
+        error, keeps = extrapolate(last, before, processes)
         yield Error(
             "the series' length", error, [leave, *longer("a longer series", generations + 1, order, keeps)]
         )
 
         if 0 < order < generations:  # otherwise the last generation holds the highest order
-            error, keeps = extrapolate(*(of_terms(expansion.order == order - k) for k in (0, 1)), processes)
+            last, before = (of_terms(expansion.order == order - k) for k in (0, 1))
+            error, keeps = extrapolate(last, before, processes)
             yield Error(
                 "the series' order", error, [leave, *longer("a higher order", generations, order + 1, keeps)]
             )

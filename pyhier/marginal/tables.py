@@ -54,16 +54,16 @@ class _Table(NamedTuple):
         return _Table(self.rows[index], self.box.map(lambda field: field[..., index]), self.values[index])
 
     def join(self, other: "_Table") -> "_Table":
-        box = Gaussian(self.box.names, *(torch.cat([self.box[i], other.box[i]], -1) for i in (1, 2)))
+        box = self.box.join(other.box)
         return _Table(torch.cat([self.rows, other.rows]), box, torch.cat([self.values, other.values]))
 
 
 def _frames(
     clusters: Clusters, placement: Placement, draws: PopulationDraws
 ) -> tuple[Gaussian, Gaussian, Tensor, Tensor]:
-    """Prior times stand-in, the prior, the log of the former's integral, and that of all else in Z_i, each (K, n, S).
+    """Prior times stand-in, the prior, the log of the former's integral, and that of all else in Z_i.
 
-    The clusters and their placement have been selected by an index of shape (1, n, 1).
+    Each is (K, n, S). The clusters and their placement have been selected by an index of shape (1, n, 1).
     """
     prior, log_density = clusters.condition(draws.parts.map(lambda field: field.unsqueeze(-2)))
     frame, log_integral = prior.times(placement.stand_in)

@@ -110,7 +110,8 @@ class Gaussian(NamedTuple):
     @classmethod
     def from_loadings(cls, names: Sequence[str], mean: Tensor, loadings: Tensor) -> "Gaussian":
         """That of mean + loadings xi, for any matrix (d, e, ...), by Gram-Schmidt from the last row up."""
-        size, columns = len(names), []
+        size = len(names)
+        columns: list[Tensor] = []
         on_or_above = identity(size, mean).cumsum(1)
         for j in reversed(range(size)):
             direction = loadings[j] * (loadings[j].square().sum(0) + 1e-300).rsqrt()
@@ -129,6 +130,17 @@ class Gaussian(NamedTuple):
         """The standard normal, with the names and the shape of another Gaussian."""
         root = identity(len(like.names), like.mean).expand(-1, *like.mean.shape)
         return cls(like.names, torch.zeros_like(like.mean), root)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Gaussian"]) -> "Gaussian":
+        """Several batches as one, along a new axis before the last."""
+        names, means, roots = zip(*parts, strict=True)
+        return cls(names[0], torch.stack(means, -2), torch.stack(roots, -2))
+
+    def join(self, other: "Gaussian") -> "Gaussian":
+        """Two batches, one after the other along the last axis."""
+        mean, root = torch.cat([self.mean, other.mean], -1), torch.cat([self.root, other.root], -1)
+        return Gaussian(self.names, mean, root)
 
     @property
     def covariance(self) -> Tensor:
@@ -155,7 +167,7 @@ class Gaussian(NamedTuple):
         return Gaussian.from_loadings(self.names, mean, loadings.flatten(1, 2))
 
     def points(self, xi: Sequence[Tensor]) -> list[Tensor]:
-        """mean + U xi, for one tensor of normals for each variable. Each result has the shape that it needs."""
+        """mean + U xi, for one tensor of normals for each variable. Each result has the shape it needs."""
         points = []
         for i, x in enumerate(self.mean):
             for j in reversed(range(i, len(xi))):
@@ -197,7 +209,7 @@ class Gaussian(NamedTuple):
         return Gaussian(self.names, frame.whiten(list(self.mean)), solve_upper(frame.root, self.root))
 
     def within(self, frame: "Gaussian") -> "Gaussian":
-        """The inverse of `relative_to`: this distribution, which is in the frame's coordinates, in plain ones."""
+        """The inverse of `relative_to`: from the frame's coordinates back to plain ones."""
         return Gaussian(self.names, frame.mean + dot(frame.root, self.mean), matmul(frame.root, self.root))
 
     def update(self, factor: GaussianFactor) -> tuple["Gaussian", Tensor]:

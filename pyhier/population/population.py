@@ -297,7 +297,7 @@ class Population:
         return PopulationDraws(parts, log_weights, self.nuisance.on_profiles(state.nuisance, len(state.mean)))
 
     def _lensing_mass(self, row: Values, nuisance: Values) -> Tensor:
-        """The row of ln(lensing mass): ln M, plus each effect's linear function of ln M and z, plus scatter."""
+        """The row of ln(lensing mass): ln M, plus each effect's linear function of ln M and z, and noise."""
         ln_mass = row["lnM"]
         # The function is read off at three points: the origin, and one step along each argument.
         at_mass, at_redshift = ln_mass.new_tensor([[0, 1, 0], [0, 0, 1]])[..., None]

@@ -15,7 +15,7 @@ def prior_of(kind: type, *numbers: float) -> dist.TorchDistribution:
 
 
 class Correlation(dist.TorchDistribution):
-    """A correlation rho for which (1 + rho) / 2 is Beta(shape, shape): its density goes as (1 - rho^2)^(shape - 1).
+    """A correlation with a density in (1 - rho^2)^(shape - 1): (1 + rho) / 2 is Beta(shape, shape).
 
     Pyro's `AffineBeta` is the same, but making one imports sympy, which takes a second.
     """

@@ -4,7 +4,7 @@ Neither is Gaussian or linear, so each is split into a part that is, which the p
 
     dn / dlnM (M, z) = N(ln M | pivot) factor(M, z),        ln c(M, z) = plane(ln M, ln(1+z)) + rest(M, z).
 
-The factor multiplies each cluster's likelihood, and the rest is added to each halo's ln c. The split is exact.
+The factor multiplies each cluster's likelihood, and the rest is added to each halo's ln c.
 """
 
 import math

@@ -69,7 +69,7 @@ class Relation(NamedTuple):
         return torch.linalg.cholesky_ex(rows @ rows.mT).L
 
     def constrain(self, u: Tensor, root: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The `sites` at some `coordinates`, and the log Jacobian, given the root of the components ``on``."""
+        """The `sites` at some `coordinates`, and the log Jacobian, given the root of those it is ``on``."""
         lower = self._reordered(root)
         mu, ln_tau, partial = u[:, 0], u[:, 1:2], (u[:, 2:] / 2).tanh()
         ln_unexplained = ln_tau + pad(((-partial * partial).log1p() / 2).cumsum(1), (1, 0))

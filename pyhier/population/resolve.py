@@ -65,7 +65,7 @@ def _check_effects(catalog: "Catalog", specification: Specification, with_redshi
         )
     if nuisance.profile_size > _MOST_ON_PROFILE:
         raise InputError(
-            f"{nuisance.profile_size} free parameters act on each profile, and the limit is {_MOST_ON_PROFILE}"
+            f"{nuisance.profile_size} free parameters act on each profile; the limit is {_MOST_ON_PROFILE}"
         )
     if "boost" in specification.effects and catalog.boost is not None:
         raise InputError(

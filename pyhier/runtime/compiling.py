@@ -100,7 +100,7 @@ def _machine_code(
 def _checked(
     build: Callable[[], Callable[..., Any]], eager: Callable[..., Any], arguments: list[Tensor]
 ) -> Callable[..., Any]:
-    """The function that ``build`` compiles if its first result is that of ``eager``, and otherwise ``eager``."""
+    """What ``build`` compiles, if its first result is that of ``eager``; and otherwise ``eager``."""
     try:
         compiled = build()
         found, expected = compiled(*arguments)[0], eager(*arguments)[0]

@@ -4,8 +4,8 @@ import numpy as np
 
 from .. import halo
 
-# Beyond these ranges the lens has no signal, is far inside its critical curve, or is all but a point mass or a
-# sheet. Holding it there keeps the closed forms within float64.
+# Beyond these ranges the lens has no signal, is far inside its critical curve, or is all but a point mass
+# or a sheet. Holding it there keeps the closed forms within float64.
 LN_MASS_RANGE = (0.0, 130.0)
 LN_C_RANGE = (-130.0, 130.0)
 
