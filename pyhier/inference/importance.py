@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhier.inference.model import Model
+from pyhier.inference.marginal_model import MarginalModel
 from pyhier.inference.proposal import Proposal
 from pyhier.inference.weights import smooth
 from pyhier.runtime.context import RunContext
@@ -40,7 +40,7 @@ class ImportanceSampler:
     """
 
     def __init__(
-        self, model: Model, proposal: Proposal, context: RunContext, name: str, pilot: int = PILOT
+        self, model: MarginalModel, proposal: Proposal, context: RunContext, name: str, pilot: int = PILOT
     ) -> None:
         self.proposal, self._model, self._context, self._name = proposal, model, context, name
         self._rounds = 0
@@ -56,8 +56,7 @@ class ImportanceSampler:
                 u = self.proposal.sample(min(_BATCH, count - start))
                 # Unlike machines can fit unlike proposals, so all take the first one's draws.
                 u, log_proposal = processes.deal([(u, self.proposal.log_prob(u))] * processes.size)
-                log_density = self._model.log_density(u)
-                parts.append((u, log_density, log_density - log_proposal))
+                parts.append((u, *self._model.weigh(u, log_proposal)))
                 self._context.report("Importance sampling", (start + len(u)) / count)
             return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyhier.config import Config
 from pyhier.inference import checks, cross_validation, flow, nuts
-from pyhier.inference.estimate import Draws, Estimate, summarise_guide, try_guide
+from pyhier.inference.estimate import Draws, Estimate, summarise_guide
 from pyhier.inference.flow import Flow
 from pyhier.inference.herding import representatives
 from pyhier.inference.importance import PILOT, ImportanceSampler, Sample
@@ -48,7 +48,7 @@ def _run_nuts(
     slow = config.ess >= _NUTS_ESS_TO_COMPILE or population.size > _PAPERS_SIZE
     wanted = slow and len(model.marginal.clusters) < _LARGE if config.compile == "auto" else config.compile
     compiled = wanted and alone and model.marginal.traceable and compiling.can_compile(device)
-    traceable = partial(model.log_density, hand_over=False) if compiled else None
+    traceable = partial(model.log_density, mode="traceable") if compiled else None
     plan = nuts.Plan(150, (0.8, 0.95, 0.99), adapt_mass=False, traceable=traceable, parallel=alone)
     return nuts.sample(
         model.log_density,
@@ -156,7 +156,12 @@ def fit_integrated(
     fitted = context.step("guide", lambda: fit_guide(model, model.laplace, schedule, context))
     guide = SkewedGuide(*fitted["guide"])
     draws, verdict, error = _sample(model, guide, fitted["converged"], config, context)
-    ratios = context.step("guide-check", lambda: try_guide(model.log_density, guide, _GUIDE_DRAWS)[2])
+
+    def weigh_the_guide() -> Tensor:
+        u = guide.sample(_GUIDE_DRAWS)
+        return model.weigh(u, guide.log_prob(u))[1]
+
+    ratios = context.step("guide-check", weigh_the_guide)
 
     context.report("Summarising the clusters")
     few = population.at(representatives(population, draws.thinned(4000), cluster_posteriors.draws_for(count)))

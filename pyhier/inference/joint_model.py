@@ -13,6 +13,7 @@ from pyhier.inference.model import Model, flatten
 from pyhier.marginal import cluster_posteriors as posteriors
 from pyhier.marginal.closed_terms import ClosedTerms
 from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.likelihood import Mode
 from pyhier.marginal.peaks import find_peaks
 from pyhier.population.draws import LENSING_MASS, PopulationDraws
 from pyhier.population.gaussian import Gaussian
@@ -127,7 +128,7 @@ class JointModel(Model):
             )
         return parts
 
-    def condition_on_data(self) -> dict[str, Tensor]:  # type: ignore[override]
+    def condition_on_data(self, mode: Mode = "exact") -> dict[str, Tensor]:
         clusters, values = self.clusters, self.sample_priors()
         flat, shape = flatten(values)
         draws, count = self.population.draws_of_sites(flat).to(clusters.device), len(clusters)

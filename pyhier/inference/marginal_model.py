@@ -15,7 +15,7 @@ from pyhier.inference.model import Model, flatten
 from pyhier.inference.resolve import has_redshift, prepare_clusters, resolve_config
 from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.marginal.clusters import Clusters
-from pyhier.marginal.likelihood import MarginalLikelihood
+from pyhier.marginal.likelihood import MarginalLikelihood, Mode
 from pyhier.marginal.placement import Placement
 from pyhier.marginal.refinement import MOST_STEPS, Assessment, Step
 from pyhier.population.draws import PopulationDraws
@@ -24,6 +24,8 @@ from pyhier.runtime.context import RunContext, seeded
 
 PROBES = 64  # draws of the posterior at which the quadrature's error is measured
 _MARGIN = 0.6  # refine to this share of the tolerance, so that the check at other draws passes
+# `weigh` keeps every draw that has this share of the median weight, or takes so few ns, and 1 in 30 of any.
+_LIGHT, _CHEAP, _LEAST_CHANCE = 0.1, 2e6, 1 / 30
 
 
 class MarginalModel(Model):
@@ -70,7 +72,7 @@ class MarginalModel(Model):
         )
         # Where the posterior curves, some probes fall far off it, and no nodes should be spent on those.
         with torch.no_grad():
-            values = self.log_density(torch.cat([peak[None], probes]), hand_over=False)
+            values = self.log_density(torch.cat([peak[None], probes]), mode="rough")
         far = values[1:] < values[0] - population.size / 2 - 2 * population.size**0.5
         self.quadrature_error = self.refine(probes[far.long().argsort(stable=True)[:PROBES]])
 
@@ -99,20 +101,20 @@ class MarginalModel(Model):
         u[:, scatters] = peak[scatters] + (1 + u[:, scatters] - peak[scatters]).clamp(min=0.15).log()
         return u
 
-    def _log_likelihood(self, values: dict[str, Tensor], to_draws: Any, hand_over: bool = True) -> Tensor:
+    def _log_likelihood(self, values: dict[str, Tensor], to_draws: Any, mode: Mode = "exact") -> Tensor:
         def of_this_process(columns: Tensor) -> Tensor:
             draws: PopulationDraws = to_draws(dict(zip(values, columns.unbind(1), strict=True)))
-            return self.marginal.log_prob(draws, hand_over=hand_over)
+            return self.marginal.log_prob(draws, mode)
 
         result = self._context.processes.differentiable_sum(
             of_this_process, torch.stack(list(values.values()), 1)
         )
-        return result.nan_to_num(-torch.inf, -torch.inf, -torch.inf) if hand_over else result
+        return result if mode == "traceable" else result.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def condition_on_data(self, hand_over: bool = True) -> dict[str, Tensor]:  # type: ignore[override]
+    def condition_on_data(self, mode: Mode = "exact") -> dict[str, Tensor]:
         values = self.sample_priors()
         flat, shape = flatten(values)
-        pyro.factor("data", self._log_likelihood(flat, self.population.draws_of_sites, hand_over).view(shape))
+        pyro.factor("data", self._log_likelihood(flat, self.population.draws_of_sites, mode).view(shape))
         return values
 
     def log_likelihood(self, values: Mapping[str, Tensor | float]) -> Tensor:
@@ -136,6 +138,26 @@ class MarginalModel(Model):
             raise InputError(f"the log-likelihood needs a value for {', '.join(missing)}")
         flat, shape = flatten({name: values[name] for name in names})
         return self._log_likelihood(flat, self.population.draws_of_reported).view(shape)
+
+    @torch.no_grad()
+    def weigh(self, u: Tensor, log_proposal: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density and the log importance ratio of draws from a proposal, each (S,).
+
+        Far draws have almost no weight, and need direct quadrature most. So a draw that the caches find
+        light, and that is dear to make exact, is kept only with some chance, and then counts 1 / chance
+        times. This is Russian roulette: it has no bias, however wrong the caches are. The rest get -inf.
+        """
+        marginal, processes = self.marginal, self._context.processes
+        reading, log_prior = marginal.read(self.population.at(u)), self.population.log_prior(u)
+        estimate = processes.sum(reading.estimate.cpu()) + log_prior - log_proposal
+        weight = (estimate - estimate.nanmedian()).exp().nan_to_num(1.0)
+        cost = processes.sum(marginal.hand_over_cost(reading))
+        cheap = max(_CHEAP, marginal.draw_cost())
+        chance = torch.maximum(weight / _LIGHT, cheap / cost).clamp(_LEAST_CHANCE, 1)
+        kept = processes.deal([torch.rand_like(chance) < chance] * processes.size)
+        log_density = processes.sum(marginal.hand_over(reading, kept)) + log_prior
+        log_density = log_density.where(kept & log_density.isfinite(), -torch.inf)
+        return log_density, log_density - log_proposal - chance.log()
 
     def refine(self, probes: Tensor) -> float:
         """Make the integrals precise at some draws of the posterior, (P, size), and return their error."""

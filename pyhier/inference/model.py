@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyhier.marginal.likelihood import Mode
 from pyhier.population.population import Population
 
 LogDensity = Callable[[Tensor], Tensor]  # from coordinates (S, size) to (S,)
@@ -19,8 +20,11 @@ class Model:
     population: Population
     plates = 0  # how many of Pyro's batch dimensions it uses itself
 
-    def condition_on_data(self, **options: bool) -> dict[str, Tensor]:
-        """Sample every site, and add the data's factor. Returns the values of the population's sites."""
+    def condition_on_data(self, mode: Mode = "exact") -> dict[str, Tensor]:
+        """Sample every site, and add the data's factor. Returns the values of the population's sites.
+
+        The ``mode`` is that of `MarginalLikelihood.log_prob`.
+        """
         raise NotImplementedError
 
     def constrain(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -41,18 +45,18 @@ class Model:
         flat, shape = flatten({site: values[site] for site in self.population.priors})
         return {name: value.view(shape) for name, value in self.population.reported(flat).items()}
 
-    def trace(self, values: dict[str, Tensor], **options: bool) -> dict[str, Any]:
+    def trace(self, values: dict[str, Tensor], mode: Mode = "exact") -> dict[str, Any]:
         """Pyro's record of each site, when the model runs at these values."""
         with poutine.block(), pyro.validation_enabled(False):
             nodes = (
-                poutine.trace(poutine.condition(self.condition_on_data, values)).get_trace(**options).nodes
+                poutine.trace(poutine.condition(self.condition_on_data, values)).get_trace(mode).nodes
             )
         return {name: node for name, node in nodes.items() if node["type"] == "sample" and name != "clusters"}
 
-    def log_density(self, x: Tensor, **options: bool) -> Tensor:
+    def log_density(self, x: Tensor, mode: Mode = "exact") -> Tensor:
         """The log posterior, up to a constant, at coordinates (S, size), from the model's trace."""
         values, total = self.constrain(x)
-        for site in self.trace(values, **options).values():
+        for site in self.trace(values, mode).values():
             if not site["infer"].get("_deterministic"):
                 total = total + site["fn"].log_prob(site["value"]).reshape(len(x), -1).sum(1).cpu()
         return total

@@ -102,11 +102,12 @@ def _walk(model: Model, start: Tensor, first: Tensor, depth: Tensor) -> tuple[Te
     size = len(start)
     lengths = 2 ** (torch.arange(_MOST_STEPS, dtype=start.dtype) / 2)
     offsets = lengths[:, None, None] * torch.stack([-first, first])
-    heights, height = torch.full_like(offsets, -torch.inf), model.log_density(start[None])
+    heights, height = torch.full_like(offsets, -torch.inf), model.log_density(start[None], "rough")
     going = torch.ones(2, size, dtype=torch.bool)
     for step in range(_MOST_STEPS):
         if going.any():
-            heights[step, going] = model.log_density(start + offsets[step].diag_embed()[going]) - height
+            points = start + offsets[step].diag_embed()[going]
+            heights[step, going] = model.log_density(points, "rough") - height
             going = heights[step] > -depth
     return offsets, heights.nan_to_num(-torch.inf)
 

@@ -8,6 +8,7 @@ ln q on the guide's parameters, whose gradient has mean zero, is left out (Roede
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import pyro
@@ -78,7 +79,7 @@ def fit_guide(model: Model, start: AnyGuide, schedule: Schedule, context: RunCon
     optimiser = PyroOptim(lambda parameters: schedule.optimiser(parameters, control), {})
     loss = Trace_ELBO(schedule.particles, max_plate_nesting=model.plates, vectorize_particles=True)
     with pyro.get_param_store().scope(), pyro.validation_enabled(False):
-        svi = SVI(model.condition_on_data, guide, optimiser, loss)
+        svi = SVI(partial(model.condition_on_data, "rough"), guide, optimiser, loss)
         while halvings < schedule.halvings and len(elbo) < schedule.most_steps:
             control.squared_norm = 0.0
             elbo.append(-svi.step())

@@ -27,6 +27,12 @@ class Tile(NamedTuple):
     outside: Tensor | None = None  # (n, S) flags
     baseline: Tensor | None = None  # (n,), in float64, so that the values can be in float32
     least_level: int = 0  # of the rule for what is outside
+    doubt: Tensor | None = None  # (S,): the most error expected in the sum of the values within the range
+
+
+def allowed_doubt(drop: Tensor | float) -> Tensor | float:
+    """The log-likelihood is right to 0.1 plus 2% of its drop from the peak. Half is left for the rules."""
+    return (0.1 + 0.02 * drop) / 2
 
 
 class Integrator(Protocol):

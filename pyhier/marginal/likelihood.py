@@ -9,6 +9,7 @@ the sum is right at any population. `MarginalLikelihood.refine` makes it precise
 
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 from pyhier.marginal import direct, refinement, series
 from pyhier.marginal.closed_terms import ClosedTerms, focus_on_sample
 from pyhier.marginal.clusters import Clusters
-from pyhier.marginal.integrator import FIRST_LEVEL, Integrator, Quadrature, Tile, Workspace
+from pyhier.marginal.integrator import FIRST_LEVEL, Integrator, Quadrature, Tile, Workspace, allowed_doubt
 from pyhier.marginal.placement import Placement, match
 from pyhier.marginal.refinement import Assessment, Step
 from pyhier.marginal.series import Series
@@ -25,9 +26,28 @@ from pyhier.marginal.tables import Tables, can_tabulate
 from pyhier.population.draws import PopulationDraws
 from pyhier.runtime.processes import ProcessGroup
 
+# What becomes of a pair of a cluster and a draw that is out of its cache's range:
+# - "exact": it is integrated directly.
+# - "rough": it keeps the cache's value, unless most of the draw's clusters are out of range too. This serves
+#   to fit a guide, which importance sampling then corrects with exact values.
+# - "traceable": the draw gets a NaN. No step then depends on the numbers, so the function can be compiled.
+Mode = Literal["exact", "rough", "traceable"]
+
 # Refinement may cost this many ns, about ten minutes, plus so many passes over the clusters.
 BUDGET, _BUDGET_PASSES = 6e11, 300
 _WIDEST = 1.3  # no probe may be more times wider than the series' reference; it diverges at sqrt(2)
+
+
+class Reading(NamedTuple):
+    """What the caches say of S draws, and the pairs of a cluster and a draw that are out of their range."""
+
+    draws: PopulationDraws
+    in_range: Tensor  # (S,): the log-likelihood without the values of those pairs
+    estimate: Tensor  # (S,): with them as the caches have them
+    doubtful: Tensor  # (S,): flags for the draws whose pairs are in range singly, but not in their sum
+    pairs: direct.Pairs
+    cached: Tensor  # each pair's value
+    baseline: Tensor  # and its `Tile.baseline`
 
 
 def _reference(probes: PopulationDraws) -> PopulationDraws:
@@ -62,7 +82,7 @@ class MarginalLikelihood:
     ) -> None:
         self.clusters, self._processes, reference = clusters, processes, _reference(probes)
         self.placement = match(clusters, reference.to(clusters.device), placement)
-        rows = torch.arange(len(clusters), device=clusters.device)
+        self._rows = rows = torch.arange(len(clusters), device=clusters.device)
         levels = torch.full_like(rows, FIRST_LEVEL)
         self._workspace = workspace = Workspace(clusters, self.placement, levels, expected_draws, processes)
         self._closed = ClosedTerms(clusters, expected_draws)
@@ -82,37 +102,77 @@ class MarginalLikelihood:
             self.integrators.append(Series(workspace, fallback, reference, grid, focus))
         else:
             fallback.assign(rows, levels.clone())
+        self._peak = torch.zeros((), dtype=torch.float64, device=clusters.device)
+        self._find_peak(probes)
+
+    def _find_peak(self, probes: PopulationDraws) -> None:
+        """Note this process's log-likelihood at the best probe. Drops are measured from there."""
+        values = self.log_prob(probes, "rough")
+        self._peak.copy_(values[self._processes.sum(values).nan_to_num(-torch.inf).argmax()])
 
     def _tiles(self, draws: PopulationDraws) -> Iterator[Tile]:
         return chain.from_iterable(integrator.log_evidence(draws) for integrator in self.integrators)
 
-    def log_prob(self, draws: PopulationDraws, *, hand_over: bool = True) -> Tensor:
-        """The log-likelihood of S draws, (S,), in float64.
-
-        Without the ``hand_over`` to direct quadrature, a draw that would need it gets a NaN. No step then
-        depends on the numbers, so the function can be traced and compiled.
-        """
+    def read(self, draws: PopulationDraws, *, traceable: bool = False) -> Reading:
+        """What the caches say of S draws. If ``traceable``, a draw with a pair out of range gets a NaN."""
         draws = draws.to(self.clusters.device)
-        total, beyond = self._closed.log_prob(draws), []
-        positions = torch.arange(draws.size, device=total.device)
+        total = self._closed.log_prob(draws)
+        positions, doubt = torch.arange(draws.size, device=total.device), torch.zeros_like(total)
+        beyond = [(total[:0].detach(), total[:0].detach(), *[positions[:0]] * 3)]
         for tile in self._tiles(draws):
             values = tile.values
-            if tile.outside is not None and not hand_over:
+            if tile.outside is not None and traceable:
                 values = values + torch.where(tile.outside, torch.nan, 0.0)
             elif tile.outside is not None and tile.outside.any():
-                (row, _), pairs = self._workspace.beyond(tile)
+                places, pairs = self._workspace.beyond(tile)
+                baseline = total.new_zeros(len(tile.rows)) if tile.baseline is None else tile.baseline
+                beyond.append((values.detach()[places].double(), baseline[places[0]], *pairs))
                 values = values.masked_fill(tile.outside, 0)
-                beyond.append(
-                    (total.new_zeros(len(row)) if tile.baseline is None else tile.baseline[row], *pairs)
-                )
             sums = values.sum(0).double() + (0 if tile.baseline is None else tile.baseline.sum())
             total = total.index_add(0, positions[tile.draws], sums)
-        if beyond:
-            baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
-            pairs = direct.Pairs(*columns)
-            values = self._workspace.of_pairs(draws, pairs) - baseline
-            total = total.index_put((pairs.draw,), values, accumulate=True)
+            if tile.doubt is not None:
+                doubt = doubt.index_add(0, positions[tile.draws], tile.doubt.double())
+        cached, baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
+        pairs = direct.Pairs(*columns)
+        estimate = total.detach().index_add(0, pairs.draw, cached)
+        doubtful = doubt > allowed_doubt((self._peak - estimate).abs())
+        return Reading(draws, total, estimate, doubtful, pairs, cached, baseline)
+
+    def hand_over_cost(self, reading: Reading) -> Tensor:
+        """About how many ns it takes to make each draw of a reading exact, (S,)."""
+        workspace, pairs = self._workspace, reading.pairs
+        cost = torch.zeros_like(reading.estimate)
+        cost.index_add_(0, pairs.draw, workspace.direct_cost(pairs.cluster, pairs.level))
+        if reading.doubtful.any():
+            cost += reading.doubtful * workspace.direct_cost(self._rows, workspace.levels).sum()
+        return cost.cpu()
+
+    def hand_over(self, reading: Reading, chosen: Tensor) -> Tensor:
+        """The log-likelihood, (S,): exact for the draws that are flagged, and from the caches for the rest."""
+        workspace, draws, pairs = self._workspace, reading.draws, reading.pairs
+        chosen = chosen.to(self.clusters.device)
+        whole = chosen & reading.doubtful
+        single = (chosen & ~whole)[pairs.draw]
+        values = workspace.of_pairs(draws, direct.Pairs(*(column[single] for column in pairs)))
+        values = reading.cached.index_put((single,), values - reading.baseline[single])
+        total = reading.in_range.index_add(0, pairs.draw, values)
+        if whole.any():
+            some = draws.select(whole)
+            values = self._closed.log_prob(some) + workspace.directly(self._rows, some).sum(0)
+            total = total.index_put((whole,), values)
         return total.cpu()
+
+    def log_prob(self, draws: PopulationDraws, mode: Mode = "exact") -> Tensor:
+        """The log-likelihood of S draws, (S,), in float64."""
+        reading = self.read(draws, traceable=mode == "traceable")
+        if mode == "traceable":
+            return (reading.in_range + torch.where(reading.doubtful, torch.nan, 0.0)).cpu()
+        if mode == "exact":
+            return self.hand_over(reading, torch.ones_like(reading.doubtful))
+        mostly_outside = 2 * reading.pairs.draw.bincount(minlength=draws.size) > len(self.clusters)
+        # The coarsest rule serves for so far a draw.
+        pairs = reading.pairs._replace(level=reading.pairs.level.clamp(max=FIRST_LEVEL))
+        return self.hand_over(reading._replace(pairs=pairs), mostly_outside | ~reading.estimate.isfinite())
 
     @torch.no_grad()
     def of_clusters(self, draws: PopulationDraws) -> Tensor:
@@ -143,6 +203,7 @@ class MarginalLikelihood:
         found, self.budget = refinement.refine(
             lambda: self.assess(probes), tolerance, self.budget, overhead, report or (lambda *_: None)
         )
+        self._find_peak(probes)
         return found.error
 
     def draw_cost(self) -> float:
@@ -151,7 +212,7 @@ class MarginalLikelihood:
 
     @property
     def traceable(self) -> bool:
-        """Whether `log_prob` with no hand-over is free of steps that depend on the numbers."""
+        """Whether `log_prob` in that mode is free of steps that depend on the numbers."""
         return isinstance(self.integrators[0], Tables) or not len(self.integrators[0].rows)
 
     def census(self) -> dict[str, int]:

@@ -42,6 +42,11 @@ def node_count(level: int, dimensions: int) -> int:
     return math.prod(ORDERS[level][:dimensions])
 
 
+def level_for_degree(degree: int) -> int:
+    """The first rule that tells all polynomials up to a degree apart. A coarser one would alias them."""
+    return next((level for level, orders in enumerate(ORDERS) if min(orders[:2]) > degree), len(ORDERS))
+
+
 def _line(order: int) -> np.ndarray:
     """The nodes, weights and wiggle along one axis, (3, order)."""
     if order <= _MOST_GAUSS_HERMITE:

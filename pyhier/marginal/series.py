@@ -1,30 +1,31 @@
 """The `Expansion` as an integrator: its range, its errors, and the ways to reduce them.
 
-A pair of a cluster and a draw is in range if the last terms are a small share of the sum, and the draw as
-a whole converges. Within the range
+A pair of a cluster and a draw is in range if the last terms are a small share of the sum. Within the range
 there are three errors: from the rule that found the averages, from the generations left out, and from the
 orders in the nuisance parameters left out. Each is the end of a sequence of refinements, and is estimated
 from the last two of them by `refinement.extrapolate`.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyhier.marginal.expansion import Expansion, contract, term_count
-from pyhier.marginal.integrator import FIRST_LEVEL, Quadrature, Tile, Workspace
+from pyhier.marginal.integrator import FIRST_LEVEL, Quadrature, Tile, Workspace, allowed_doubt
 from pyhier.marginal.refinement import Error, Remedy, extrapolate
+from pyhier.marginal.rules import FINEST, level_for_degree
 from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid, powers
 from pyhier.population.draws import PopulationDraws
 from pyhier.population.gaussian import GaussianFactor
 from pyhier.runtime.chunks import each_chunk
 
 _RANGE = 0.03  # the largest share of Z that the last terms may have
-_ALLOWED = 0.05  # error of one draw: this much, and as much again for every 5 that it is from the reference
-_SAMPLE = 512  # clusters on which that is estimated
+_SAMPLE = 512  # clusters on which the sum of the terms left out is estimated
 _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
+_TYPICAL_DROP = 4.0  # of the log-likelihood at a draw of the posterior, from its peak
 _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
@@ -57,6 +58,10 @@ class Series:
         self._short_terms = self.rows.new_tensor([place[tuple(key)] for key in self._short.keys.T.tolist()])
         self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
         self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
+        for level in range(_FIRST_LEVEL, level_for_degree(2 * generations)):
+            if (chosen := self._workspace.levels[self.rows] == level).any():
+                part = clusters.select(self.rows[chosen]), self._workspace.placement.select(self.rows[chosen])
+                self._step_up(chosen, self._short.averages(*part, level)[0])
         self._average(torch.ones_like(self.rows, dtype=torch.bool))
 
     def _average(self, chosen: Tensor) -> None:
@@ -66,10 +71,14 @@ class Series:
             part = workspace.clusters.select(self.rows[index]), workspace.placement.select(self.rows[index])
             self._averages[index], self._log_reference[index] = self.expansion.averages(*part, level)
 
-    def _raise_level(self, chosen: Tensor) -> None:
+    def _step_up(self, chosen: Tensor, short_averages: Tensor) -> None:
+        """Move some clusters to the next rule, and keep what the present one gave them."""
         self._coarser[1][chosen] = self._coarser[0][chosen]
-        self._coarser[0][chosen] = self._averages[:, self._short_terms][chosen]
+        self._coarser[0][chosen] = short_averages
         self._workspace.levels[self.rows[chosen]] += 1
+
+    def _raise_level(self, chosen: Tensor) -> None:
+        self._step_up(chosen, self._averages[:, self._short_terms][chosen])
         self._average(chosen)
 
     def _give_up(self, chosen: Tensor) -> None:
@@ -92,11 +101,10 @@ class Series:
         change = contract(averages[:, earlier], survey, coefficients[:, earlier]).add_(last_terms)
         return change, last_terms.detach().abs().sub_(change.detach(), alpha=_RANGE) >= _RANGE
 
-    def _far(self, coefficients: Tensor) -> Tensor:
-        """Flags for the draws that are out of range for every cluster, (S,).
+    def _doubt(self, coefficients: Tensor) -> Tensor:
+        """How much the terms left out may add to the sum over the clusters that are in range, (S,).
 
-        The last terms of a draw can be small in each cluster, and yet fall slowly and add up. So what is left
-        out is estimated on a sample of the clusters, and held to a share of what the density may be off by.
+        The last terms of a draw can be small in each cluster, and yet fall slowly and add up.
         """
         expansion, coefficients, count = self.expansion, coefficients.detach(), len(self.rows)
         sample = slice(None, None, count // _SAMPLE + 1)
@@ -105,25 +113,28 @@ class Series:
             contract(averages[:, k], survey, coefficients[:, k]) for k in expansion.thirds
         )
         ratio = (1 + earlier + before + last).clamp(min=1e-3)
-        converges = last.abs() < _RANGE * ratio  # the others are handed over anyway
-        before, last, log_ratio = (x.where(converges, 0) for x in (before / ratio, last / ratio, ratio.log()))
-        decay = (last.norm(dim=0) / before.norm(dim=0)).nan_to_num(0).clamp(max=0.9)
-        sampling_error = last.square().mean(0).sqrt() * (1 / len(last) - 1 / count) ** 0.5
-        left_out = count * (last.mean(0).abs() - 2 * sampling_error) * decay / (1 - decay)
-        allowed = _ALLOWED * (1 + count * log_ratio.mean(0).abs() / 5)
-        return (left_out > allowed) | (converges.double().mean(0) < 0.5)
+        in_range = last.abs() < _RANGE * ratio
+        terms = (torch.stack([before, last]) / ratio).where(in_range, 0)
+        sizes = terms.norm(dim=1)
+        decay = (sizes[1] / sizes[0]).nan_to_num(0).clamp(max=0.9)
+        # The sum over all clusters: what the sample shows beyond its own noise.
+        noise = sizes * ((1 - len(last) / count) ** 0.5 / len(last))
+        sums = count * (terms.mean(1).abs() - 2 * noise).clamp(min=0)
+        # The last terms may cancel by chance, so those before them have a say.
+        left_out = torch.maximum(sums[1], decay * sums[0]) * decay / (1 - decay)
+        # Where most clusters are out of range the series diverges, and the rest pass only by chance.
+        return left_out.where(in_range.double().mean(0) >= 0.5, torch.inf)
 
     def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
         def tiles(some: slice) -> Iterator[Tile]:
             coefficients = self._coefficients(draws.select(some))
-            far = self._far(coefficients)
+            doubt = self._doubt(coefficients)
 
             def work(rows: slice) -> Tile:
                 change, outside = self._sum(rows, coefficients)
-                values = change.clamp(min=-0.999999).log1p()
-                return Tile(
-                    self.rows[rows], some, values, outside.logical_or_(far), self._log_reference[rows]
-                )
+                values, outside = change.clamp(min=-0.999999).log1p(), outside.logical_or_(doubt.isinf())
+                share = doubt.nan_to_num(0, 0) * (len(change) / len(self.rows))
+                return Tile(self.rows[rows], some, values, outside, self._log_reference[rows], doubt=share)
 
             return each_chunk(work, len(self.rows), 2 * coefficients.shape[2], self.rows.device)
 
@@ -147,55 +158,67 @@ class Series:
         )
         return torch.tensor(each * len(self.rows), dtype=torch.float64, device=self.rows.device)
 
+    def _handing_over(self, last: Tensor, doubt: Tensor) -> Tensor:
+        """About how many ns each cluster spends out of range, if the probes have these last terms."""
+        workspace = self._workspace
+        outside = ~(last.abs() < _RANGE) | (doubt > allowed_doubt(_TYPICAL_DROP))
+        each = workspace.direct_cost(self.rows, workspace.levels[self.rows])
+        return workspace.expected_draws * outside.double().mean(1) * each
+
+    def _longer(self, generations: int, order: int) -> Tensor | None:
+        """About how many ns another series would take for each cluster, if it is within the limits."""
+        workspace, least = self._workspace, level_for_degree(2 * generations)
+        if order > HIGHEST_ORDER or least > FINEST[len(workspace.clusters.latents)]:
+            return None
+        size = term_count(self.expansion.reference, generations, order)
+        if size >= _MOST_TERMS or workspace.processes.count(size * len(self.rows) > _MOST_AVERAGES):
+            return None
+        once, later = self._cost(generations, order, workspace.levels[self.rows].clamp(min=least))
+        return once + later
+
     def errors(self, probes: PopulationDraws) -> Iterator[Error]:
         workspace, expansion, processes = self._workspace, self.expansion, self._workspace.processes
         generations, order, levels = expansion.generations, expansion.grid.order, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
         change, outside = self._sum(slice(None), coefficients)
-        if len(self.rows):
-            outside |= self._far(coefficients)
-        scale = (1 / (1 + change)).masked_fill_(outside, 0)  # what is out of range is integrated directly
+        doubt = self._doubt(coefficients) if len(self.rows) else change.sum(0)
+        scale = 1 / (1 + change).clamp(min=1e-6)
+        in_range = ~(outside | doubt.isinf())  # the rest is integrated directly
 
         def of_terms(flags: Tensor) -> Tensor:
             """The share of Z in some terms, (n, P)."""
-            return contract(self._averages, survey, coefficients * flags.to(coefficients)[:, None]) * scale
+            return contract(self._averages[:, flags], survey, coefficients[:, flags]) * scale
 
-        now = self._cost(generations, order, levels)[1]
-        handing_over = (
-            workspace.expected_draws * outside.double().mean(1) * workspace.direct_cost(self.rows, levels)
-        )
-        elsewhere = self._fallback.cost(self.rows, levels - 1)
-        leave = Remedy("fewer clusters on the series", elsewhere - now - handing_over, self._give_up)
-
-        def longer(name: str, generations: int, order: int, keeps: Tensor) -> list[Remedy]:
-            size = (
-                term_count(expansion.reference, generations, order) if order <= HIGHEST_ORDER else _MOST_TERMS
-            )
-            if size >= _MOST_TERMS or processes.count(size * len(self.rows) > _MOST_AVERAGES):
-                return []
-            once, later = self._cost(generations, order, levels)
-            cost = (once + later - now - handing_over / 3).sum()
-            return [Remedy(name, cost, lambda _: self._expand(generations, order), keeps)]
-
-        short = coefficients[:, self._short_terms]
-        last = contract(self._averages[:, self._short_terms] - self._coarser[0], survey, short) * scale
-        before = contract(self._coarser[0] - self._coarser[1], survey, short) * scale
-        error, _ = extrapolate(last, before, processes)
+        short, weight = coefficients[:, self._short_terms], scale * in_range
+        last = contract(self._averages[:, self._short_terms] - self._coarser[0], survey, short) * weight
+        before = contract(self._coarser[0] - self._coarser[1], survey, short) * weight
         finer = Remedy("a finer rule", self._cost(generations, order, levels + 1)[0], self._raise_level)
-        yield Error("the series' rule", error, [finer])
+        yield Error("the series' rule", extrapolate(last, before, processes)[0], [finer])
 
-        last, before = (of_terms(expansion.generation == generations - k) for k in (0, 1))
-        error, keeps = extrapolate(last, before, processes)
-        yield Error(
-            "the series' length", error, [leave, *longer("a longer series", generations + 1, order, keeps)]
-        )
+        ending = of_terms(torch.arange(expansion.size) >= expansion.thirds[2].start)
+        now = self._cost(generations, order, levels)[1] + self._handing_over(ending, doubt)
+        elsewhere = self._fallback.cost(self.rows, levels - 1)
+        leave = Remedy("fewer clusters on the series", elsewhere - now, self._give_up)
 
+        # A series that has every order of its generations goes on doing so.
+        longer = generations + 1, min(order + (order == generations), HIGHEST_ORDER)
+        ends = [("length", "a longer series", expansion.generation - generations, longer)]
         if 0 < order < generations:  # otherwise the last generation holds the highest order
-            last, before = (of_terms(expansion.order == order - k) for k in (0, 1))
-            error, keeps = extrapolate(last, before, processes)
-            yield Error(
-                "the series' order", error, [leave, *longer("a higher order", generations, order + 1, keeps)]
-            )
+            ends.append(("order", "a higher order", expansion.order - order, (generations, order + 1)))
+        for cause, name, place, longer in ends:
+            last, before = of_terms(place == 0), of_terms(place == -1)
+            error, keeps = extrapolate(last * in_range, before * in_range, processes)
+            remedies = [leave]
+            if (cost := self._longer(*longer)) is not None:
+                # Each pair's new last terms fall as its present ones did. If those rose, it gains nothing.
+                predicted = ending - last + last * (last / before).abs().nan_to_num(1).clamp(max=1)
+                fall = ((predicted * in_range).norm(dim=0) / (ending * in_range).norm(dim=0)).nan_to_num(1)
+                cost = cost + self._handing_over(predicted, doubt * fall.clamp(1e-3, 1))
+                remedies.append(Remedy(name, (cost - now).sum(), partial(self._lengthen, *longer), keeps))
+            yield Error(f"the series' {cause}", error, remedies)
+
+    def _lengthen(self, generations: int, order: int, _: Tensor) -> None:
+        self._expand(generations, order)
 
 
 def first_generations(reference: PopulationDraws) -> int:

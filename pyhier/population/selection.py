@@ -40,13 +40,14 @@ def _legendre(count: int, device: torch.device) -> Tensor:
 
 
 def _under_mass_function(
-    function: MassFunction, ln1pz: Tensor, margin: Tensor, slope: Tensor, sd: Tensor, count: int
+    function: MassFunction, ln1pz: Tensor, margin: Tensor, slope: Tensor, sd: Tensor, tilt: Tensor, count: int
 ) -> Tensor:
     """ln Int dn/dlnM Phi((margin + slope (ln M - pivot)) / sd) dlnM, on ``count`` nodes.
 
     The nodes are close together where the integrand peaks, and reach both ends of the mass function.
+    The ``tilt`` is how far the Gaussian's mass lies from the pivot. Only the check of the shape moves it.
     """
-    pivot, low, high = function.pivot, LN_MASS_RANGE[0] - 0.5, LN_MASS_RANGE[1]
+    pivot, (low, high) = function.pivot, LN_MASS_RANGE
     with torch.no_grad():
         width = (sd / slope.abs()).clamp(max=3)
         centre = (pivot.ln_mass - margin / slope - width**2).nan_to_num(low).clamp(low, high)
@@ -66,6 +67,8 @@ def _under_mass_function(
         log_weights += (
             function.log_factor(pivot.ln_mass + from_pivot, ln1pz) - (from_pivot / pivot.width) ** 2 / 2
         )
+    if tilt.any():
+        log_weights = log_weights + tilt * (from_pivot - tilt / 2) / pivot.width**2
     distance = torch.addcmul(margin / sd, slope / sd, from_pivot)
     if not shared or bool((centre >= high).any()):
         return (log_weights + torch.special.log_ndtr(distance)).logsumexp(0)
@@ -98,10 +101,12 @@ def log_selection(
         mean, variance = given_redshift(observable, observable)
         if mass_function is None:
             values = torch.special.log_ndtr((mean - threshold) * (variance + blur**2).rsqrt())
-        else:  # the Gaussian's mass is the pivot's, at every redshift
+        else:  # the Gaussian's mass has the pivot's width, at every redshift
+            tilt = parts.mean_of(LENSING_MASS) - mass_function.pivot.ln_mass
             slope = given_redshift(observable, LENSING_MASS)[1] / mass_function.pivot.width**2
             sd = ((variance - (slope * mass_function.pivot.width) ** 2).clamp(min=0) + blur**2).sqrt()
-            values = _under_mass_function(mass_function, ln1pz, mean - threshold, slope, sd, mass_nodes)
+            margin = mean - slope * tilt - threshold
+            values = _under_mass_function(mass_function, ln1pz, margin, slope, sd, tilt, mass_nodes)
         return (values + draws.log_weights[:, None]).logsumexp(0)
 
     cost = draws.log_weights.numel() * (mass_nodes if mass_function else 1) * 4

@@ -54,7 +54,7 @@ def one_even_grid(columns, values, ln_mass, ln_c):
 )
 def test_the_integrals_match_one_even_grid(pair, changes, ln_mass, ln_c):
     values = ORDINARY | changes
-    expected = one_even_grid(pair, values, np.linspace(*ln_mass, 700), np.linspace(*ln_c, 300))
+    expected = one_even_grid(pair, values, np.linspace(*ln_mass, 700), np.linspace(*ln_c, 700))
     assert oracle.log_likelihood(oracle.Profiles(pair), values) == pytest.approx(expected, abs=0.005)
 
 

@@ -279,7 +279,7 @@ def test_the_selection_under_a_mass_function_matches_scipy(slope):
     draws = PopulationDraws.of(
         Gaussian(("lnO", LENSING_MASS), mean[:, None], root[..., None]), torch.zeros(0, 1, 1)
     )
-    grid = np.linspace(LN_MASS_RANGE[0] - 0.5, LN_MASS_RANGE[1], 3000)
+    grid = np.linspace(*LN_MASS_RANGE, 3000)
     ln_density = function.log_factor(torch.tensor(grid), ln1pz).numpy() + stats.norm(centre, width).logpdf(
         grid
     )
@@ -289,7 +289,7 @@ def test_the_selection_under_a_mass_function_matches_scipy(slope):
 
     errors = {}
     for cut, blur in product(centre + np.array([-2, 0, 1.5]), [0.003, 0.05, 0.3, 1, 3]):
-        breaks = [LN_MASS_RANGE[0], *(cut + np.array([-0.05, 0, 0.05]))]
+        breaks = cut + np.array([-0.05, 0, 0.05])
         expected, _ = integrate.quad(
             integrand, *grid[[0, -1]], (cut, blur), points=breaks, epsrel=1e-4, limit=200
         )
