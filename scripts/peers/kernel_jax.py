@@ -7,17 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import CORES, kernel
-from .nfw import bin_log_likelihood
+from .nfw import surface_densities
 from .problem import MU_PRIOR, Profiles, command_line, read_profiles
 
 
-def log_likelihood(bins, m, ln_c):
-    """Nodes are (nodes, clusters). A scan over the bins is much faster than a sum over an axis."""
+def log_likelihood(bins, m, size):
+    """At masses (M, R, clusters) and `size` = m / 3 - ln c, (1, R, clusters).
+
+    As in pyhier, the profile is found once for each scale radius. The barriers stop XLA from finding it again
+    for each mass, or the amplitude again for each bin. A scan is much faster than a sum over an axis.
+    """
+    profiles, c = Profiles(None, *bins), jnp.exp(m / 3 - size)
+    shapes = surface_densities(profiles.ln_radius[:, None, None] - size)
+    amplitude = jnp.exp(m / 3) * c**2 / (jnp.log1p(c) - c / (1 + c))
+    shapes, amplitude = jax.lax.optimization_barrier((shapes, amplitude))
 
     def add_bin(total, columns):
-        return total + bin_log_likelihood(Profiles(None, *columns), m, ln_c), None
+        local, mean, strength, shear, weight = columns
+        reduced_shear = amplitude * strength * (mean - local) / (1 - amplitude * strength * local)
+        return total - 0.5 * ((reduced_shear - shear) * weight) ** 2, None
 
-    return jax.lax.scan(add_bin, jnp.zeros_like(m), bins)[0]
+    columns = (*shapes, profiles.strength, profiles.shear, profiles.weight)
+    return jax.lax.scan(add_bin, jnp.zeros_like(m), columns)[0]
 
 
 def measure(inputs, parts: int) -> tuple[float, np.ndarray]:
@@ -25,11 +36,11 @@ def measure(inputs, parts: int) -> tuple[float, np.ndarray]:
     if parts == 1:
         evaluate, inputs = jax.jit(log_likelihood), jax.device_put(inputs)
     else:
-        split = jax.tree.map(lambda array: np.stack(np.split(array, parts, axis=1)), inputs)
+        split = jax.tree.map(lambda array: np.stack(np.split(array, parts, axis=-1)), inputs)
         evaluate, inputs = jax.pmap(log_likelihood), jax.pmap(lambda share: share)(split)
     seconds = kernel.median_seconds(lambda: evaluate(*inputs).block_until_ready())
     values = np.asarray(evaluate(*inputs))
-    return seconds, values.swapaxes(-1, -2).reshape(-1, kernel.NODES)
+    return seconds, values if parts == 1 else np.concatenate(values, axis=-1)
 
 
 def main() -> None:
@@ -37,9 +48,9 @@ def main() -> None:
     if arguments.compile_only:
         return  # compiling is outside the timed calls
     profiles = read_profiles(arguments.catalog)
-    ln_mass, ln_c = kernel.points(profiles.ln1pz.size)
-    inputs = (profiles[1:], (ln_mass - MU_PRIOR[0]).T.copy(), ln_c.T.copy())
-    results = [measure(inputs, parts) for parts in {1, math.gcd(CORES, len(ln_mass))}]
+    ln_mass, ln_size = kernel.points(profiles.ln1pz.size)
+    inputs = (profiles[1:], ln_mass - MU_PRIOR[0], ln_size - MU_PRIOR[0] / 3)
+    results = [measure(inputs, parts) for parts in {1, math.gcd(CORES, profiles.ln1pz.size)}]
     kernel.write_result(arguments.out, profiles, *min(results, key=lambda result: result[0]))
 
 
