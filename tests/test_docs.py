@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
+import pyro
 import pytest
 
 from pyhier import cli
@@ -33,13 +35,31 @@ def test_the_manual_from_start_to_end(tmp_path, monkeypatch):
         assert Path(path).stat().st_size > 1000
 
 
-def test_a_users_profile_and_effect_are_simulated_and_recovered():
-    follow("extending.md", names := {})
-    mock, posterior = names["mock"], names["posterior"]
+@pytest.fixture(scope="module")
+def extending():
+    """The names that the examples of extending.md define."""
+    with pyro.get_param_store().scope():
+        follow("extending.md", names := {})
+    return names
+
+
+def test_a_users_profile_and_effect_are_simulated_and_recovered(extending):
+    mock, posterior = extending["mock"], extending["posterior"]
     assert posterior.trusted and "obscuration_depth" in posterior.parameters
     for name, parameter in posterior.parameters.items():
         assert abs(parameter.mean - mock.parameters[name]) < 3.5 * parameter.sd, name
-    assert names["mcmc"].get_samples()["mu"].isfinite().all()
+
+
+def test_the_marginal_model_runs_under_an_autoguide_and_emcee(extending):
+    peak, median, sampler = (extending[name] for name in ("peak", "median", "sampler"))
+    assert float(median["mu_lnM"]) == pytest.approx(float(peak["mu_lnM"]), abs=0.5)
+    assert np.isfinite(sampler.get_log_prob()).all() and sampler.acceptance_fraction.mean() > 0.1
+
+
+def test_the_joint_model_runs_under_pyros_nuts(extending):
+    samples = extending["mcmc"].get_samples()
+    assert set(samples) == {*extending["model"].initial_values, "lnM_raw", "lnc_raw"}
+    assert samples["mu_lnM"].isfinite().all() and extending["draws"]["rho_lnM_lnc"].shape == (5,)
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
