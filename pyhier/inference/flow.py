@@ -68,9 +68,9 @@ class Flow(NamedTuple):
         return eps.double(), log_jacobian - of_inverse
 
 
-def would_pay(pilot: ImportanceSampler, ess: int, draw_cost: float) -> bool:
+def would_pay(pilot: ImportanceSampler, ess: int) -> bool:
     """Whether a new flow, with fresh draws, would reach an ESS sooner than the pilot's proposal."""
-    flow_cost = _DRAW_COST * pilot.sample.u.shape[1]
+    draw_cost, flow_cost = float(pilot.sample.cost.mean()), _DRAW_COST * pilot.sample.u.shape[1]
     own_cost = draw_cost + flow_cost * isinstance(pilot.proposal.approximation, Flow)
     afresh = _COST + ess / min(_GOOD_EFFICIENCY, 5 * pilot.efficiency) * (draw_cost + flow_cost)
     return afresh < (ess - pilot.ess) / pilot.efficiency * own_cost
@@ -85,7 +85,7 @@ def fit_flow(start: SkewedGuide | Flow, sample: Sample, context: RunContext, nam
 
     def work() -> dict[str, Any]:
         finite = sample.log_ratio.isfinite()
-        u, log_density, log_ratio = (field[finite] for field in sample)
+        u, log_density, log_ratio, _ = (field[finite] for field in sample)
         whitened, log_jacobian = flow.guide.inverse(u)
         target = log_density + log_jacobian
         whitened, target = whitened.float(), (target - target.median()).float()

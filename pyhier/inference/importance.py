@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     u: Tensor
     log_density: Tensor
     log_ratio: Tensor
+    cost: Tensor  # about how many ns each took
 
     def join(self, other: "Sample") -> "Sample":
         return Sample(*(torch.cat(pair) for pair in zip(self, other, strict=True)))

@@ -51,7 +51,7 @@ def _run_nuts(
     traceable = partial(model.log_density, mode="traceable") if compiled else None
     plan = nuts.Plan(150, (0.8, 0.95, 0.99), adapt_mass=False, traceable=traceable, parallel=alone)
     return nuts.sample(
-        model.log_density,
+        partial(model.log_density, mode="sampling"),
         SkewedGuide.of_draws(pilot.u[0]),
         population,
         config.nuts,
@@ -92,10 +92,9 @@ class _Sampling:
 
     def run(self, ess: int) -> Draws:
         """Draw until every parameter has this ESS with light tails, or the budget is spent."""
-        draw_cost = self._model.marginal.draw_cost()
         while True:  # each turn spends one of the flows or some of the draws
             can_improve = self._flows < _MOST_FLOWS
-            if can_improve and flow.would_pay(self.sampler, ess, draw_cost):
+            if can_improve and flow.would_pay(self.sampler, ess):
                 self._fit_flow()
             elif not self.sampler.draw_more(ess):
                 if not can_improve or (

@@ -140,24 +140,24 @@ class MarginalModel(Model):
         return self._log_likelihood(flat, self.population.draws_of_reported).view(shape)
 
     @torch.no_grad()
-    def weigh(self, u: Tensor, log_proposal: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density and the log importance ratio of draws from a proposal, each (S,).
+    def weigh(self, u: Tensor, log_proposal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log density, the log importance ratio and the cost in ns of draws from a proposal, each (S,).
 
         Far draws have almost no weight, and need direct quadrature most. So a draw that the caches find
         light, and that is dear to make exact, is kept only with some chance, and then counts 1 / chance
         times. This is Russian roulette: it has no bias, however wrong the caches are. The rest get -inf.
         """
         marginal, processes = self.marginal, self._context.processes
-        reading, log_prior = marginal.read(self.population.at(u)), self.population.log_prior(u)
+        reading, log_prior = marginal.read(self.population.at(u), "sampling"), self.population.log_prior(u)
         estimate = processes.sum(reading.estimate.cpu()) + log_prior - log_proposal
         weight = (estimate - estimate.nanmedian()).exp().nan_to_num(1.0)
         cost = processes.sum(marginal.hand_over_cost(reading))
-        cheap = max(_CHEAP, marginal.draw_cost())
-        chance = torch.maximum(weight / _LIGHT, cheap / cost).clamp(_LEAST_CHANCE, 1)
+        reading_cost = marginal.draw_cost()
+        chance = torch.maximum(weight / _LIGHT, max(_CHEAP, reading_cost) / cost).clamp(_LEAST_CHANCE, 1)
         kept = processes.deal([torch.rand_like(chance) < chance] * processes.size)
         log_density = processes.sum(marginal.hand_over(reading, kept)) + log_prior
         log_density = log_density.where(kept & log_density.isfinite(), -torch.inf)
-        return log_density, log_density - log_proposal - chance.log()
+        return log_density, log_density - log_proposal - chance.log(), reading_cost + chance * cost
 
     def refine(self, probes: Tensor) -> float:
         """Make the integrals precise at some draws of the posterior, (P, size), and return their error."""

@@ -16,6 +16,7 @@ from pyhier.population.draws import PopulationDraws
 from pyhier.runtime.processes import ProcessGroup
 
 FIRST_LEVEL = 1
+SAMPLING_DOUBT = 0.4  # in the log-likelihood of one draw: see `likelihood.Mode`
 
 
 class Tile(NamedTuple):
@@ -30,7 +31,7 @@ class Tile(NamedTuple):
     doubt: Tensor | None = None  # (S,): the most error expected in the sum of the values within the range
 
 
-def allowed_doubt(drop: Tensor | float) -> Tensor | float:
+def allowed_doubt(drop: Tensor) -> Tensor:
     """The log-likelihood is right to 0.1 plus 2% of its drop from the peak. Half is left for the rules."""
     return (0.1 + 0.02 * drop) / 2
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from pyhier.marginal import direct, refinement, series
 from pyhier.marginal.closed_terms import ClosedTerms, focus_on_sample
 from pyhier.marginal.clusters import Clusters
-from pyhier.marginal.integrator import FIRST_LEVEL, Integrator, Quadrature, Tile, Workspace, allowed_doubt
+from pyhier.marginal.integrator import FIRST_LEVEL, SAMPLING_DOUBT, Integrator, Quadrature, Tile, Workspace, allowed_doubt
 from pyhier.marginal.placement import Placement, match
 from pyhier.marginal.refinement import Assessment, Step
 from pyhier.marginal.series import Series
@@ -26,12 +26,15 @@ from pyhier.marginal.tables import Tables, can_tabulate
 from pyhier.population.draws import PopulationDraws
 from pyhier.runtime.processes import ProcessGroup
 
-# What becomes of a pair of a cluster and a draw that is out of its cache's range:
-# - "exact": it is integrated directly.
-# - "rough": it keeps the cache's value, unless most of the draw's clusters are out of range too. This serves
-#   to fit a guide, which importance sampling then corrects with exact values.
-# - "traceable": the draw gets a NaN. No step then depends on the numbers, so the function can be compiled.
-Mode = Literal["exact", "rough", "traceable"]
+# What is integrated directly, rather than read from a cache:
+# - "exact": each pair of a cluster and a draw that is out of range, and every cluster of a draw whose sum
+#   may be wrong by more than `allowed_doubt`.
+# - "sampling": the same, but a sum may be wrong by up to `SAMPLING_DOUBT`. A fit measures at its own draws
+#   what that does to the posterior, as part of its quadrature error.
+# - "traceable": nothing; a draw that "sampling" would hand over gets a NaN. No step then depends on the
+#   numbers, so the function can be compiled.
+# - "rough": only draws of which most clusters are out of range. This serves to fit a proposal.
+Mode = Literal["exact", "sampling", "traceable", "rough"]
 
 # Refinement may cost this many ns, about ten minutes, plus so many passes over the clusters.
 BUDGET, _BUDGET_PASSES = 6e11, 300
@@ -113,15 +116,15 @@ class MarginalLikelihood:
     def _tiles(self, draws: PopulationDraws) -> Iterator[Tile]:
         return chain.from_iterable(integrator.log_evidence(draws) for integrator in self.integrators)
 
-    def read(self, draws: PopulationDraws, *, traceable: bool = False) -> Reading:
-        """What the caches say of S draws. If ``traceable``, a draw with a pair out of range gets a NaN."""
+    def read(self, draws: PopulationDraws, mode: Mode) -> Reading:
+        """What the caches say of S draws."""
         draws = draws.to(self.clusters.device)
         total = self._closed.log_prob(draws)
         positions, doubt = torch.arange(draws.size, device=total.device), torch.zeros_like(total)
         beyond = [(total[:0].detach(), total[:0].detach(), *[positions[:0]] * 3)]
         for tile in self._tiles(draws):
             values = tile.values
-            if tile.outside is not None and traceable:
+            if tile.outside is not None and mode == "traceable":
                 values = values + torch.where(tile.outside, torch.nan, 0.0)
             elif tile.outside is not None and tile.outside.any():
                 places, pairs = self._workspace.beyond(tile)
@@ -135,7 +138,8 @@ class MarginalLikelihood:
         cached, baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
         pairs = direct.Pairs(*columns)
         estimate = total.detach().index_add(0, pairs.draw, cached)
-        doubtful = doubt > allowed_doubt((self._peak - estimate).abs())
+        allowed = allowed_doubt((self._peak - estimate).abs())
+        doubtful = doubt > (allowed if mode == "exact" else allowed.clamp(min=SAMPLING_DOUBT))
         return Reading(draws, total, estimate, doubtful, pairs, cached, baseline)
 
     def hand_over_cost(self, reading: Reading) -> Tensor:
@@ -164,10 +168,10 @@ class MarginalLikelihood:
 
     def log_prob(self, draws: PopulationDraws, mode: Mode = "exact") -> Tensor:
         """The log-likelihood of S draws, (S,), in float64."""
-        reading = self.read(draws, traceable=mode == "traceable")
+        reading = self.read(draws, mode)
         if mode == "traceable":
             return (reading.in_range + torch.where(reading.doubtful, torch.nan, 0.0)).cpu()
-        if mode == "exact":
+        if mode != "rough":
             return self.hand_over(reading, torch.ones_like(reading.doubtful))
         mostly_outside = 2 * reading.pairs.draw.bincount(minlength=draws.size) > len(self.clusters)
         # The coarsest rule serves for so far a draw.

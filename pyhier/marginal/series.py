@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyhier.marginal.expansion import Expansion, contract, term_count
-from pyhier.marginal.integrator import FIRST_LEVEL, Quadrature, Tile, Workspace, allowed_doubt
+from pyhier.marginal.integrator import FIRST_LEVEL, SAMPLING_DOUBT, Quadrature, Tile, Workspace
 from pyhier.marginal.refinement import Error, Remedy, extrapolate
 from pyhier.marginal.rules import FINEST, level_for_degree
 from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid, powers
@@ -25,7 +25,6 @@ _RANGE = 0.03  # the largest share of Z that the last terms may have
 _SAMPLE = 512  # clusters on which the sum of the terms left out is estimated
 _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
-_TYPICAL_DROP = 4.0  # of the log-likelihood at a draw of the posterior, from its peak
 _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
@@ -161,7 +160,7 @@ class Series:
     def _handing_over(self, last: Tensor, doubt: Tensor) -> Tensor:
         """About how many ns each cluster spends out of range, if the probes have these last terms."""
         workspace = self._workspace
-        outside = ~(last.abs() < _RANGE) | (doubt > allowed_doubt(_TYPICAL_DROP))
+        outside = ~(last.abs() < _RANGE) | (doubt > SAMPLING_DOUBT)
         each = workspace.direct_cost(self.rows, workspace.levels[self.rows])
         return workspace.expected_draws * outside.double().mean(1) * each
 
