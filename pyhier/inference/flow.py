@@ -28,7 +28,8 @@ _LAYERS, _WIDTH = 3, 48
 _STEPS, _BATCH, _RATE = 200, 384, 0.012
 _COST = 1e9  # ns to fit a flow and make a new pilot, about
 _DRAW_COST = 600  # ns that a flow adds to a draw, for each parameter
-_GOOD_EFFICIENCY = 0.6  # what a flow can be expected to reach
+_POOR_EFFICIENCY, _GOOD_EFFICIENCY = 0.05, 0.6  # ESS for each draw; a flow can be expected to reach the last
+_MOST_GAIN = 4.0  # in efficiency, from one fit
 _COVERAGE = 0.03  # the weight of the draws' likelihood, which keeps the flow from leaving any behind
 
 
@@ -68,11 +69,17 @@ class Flow(NamedTuple):
         return eps.double(), log_jacobian - of_inverse
 
 
-def would_pay(pilot: ImportanceSampler, ess: int) -> bool:
-    """Whether a new flow, with fresh draws, would reach an ESS sooner than the pilot's proposal."""
+def would_pay(pilot: ImportanceSampler, ess: int, before: float | None) -> bool:
+    """Whether a new flow, with fresh draws, would reach an ESS sooner than the pilot's proposal.
+
+    ``before`` is the efficiency before the last fit of a flow, if any. The next will gain no more than that.
+    """
+    gain = _MOST_GAIN if before is None else min(pilot.efficiency / before, _MOST_GAIN)
+    if pilot.efficiency < _POOR_EFFICIENCY:  # so few draws count that the last gain is mostly noise
+        gain = _MOST_GAIN
     draw_cost, flow_cost = float(pilot.sample.cost.mean()), _DRAW_COST * pilot.sample.u.shape[1]
     own_cost = draw_cost + flow_cost * isinstance(pilot.proposal.approximation, Flow)
-    afresh = _COST + ess / min(_GOOD_EFFICIENCY, 5 * pilot.efficiency) * (draw_cost + flow_cost)
+    afresh = _COST + ess / min(_GOOD_EFFICIENCY, gain * pilot.efficiency) * (draw_cost + flow_cost)
     return afresh < (ess - pilot.ess) / pilot.efficiency * own_cost
 
 

@@ -72,6 +72,7 @@ class _Sampling:
         ]
         self._approximation: SkewedGuide | Flow = guide
         self._history: list[Sample] = []
+        self._efficiency_before: float | None = None  # the last fit of the flow
         self.restart()
 
     def restart(self) -> None:
@@ -84,7 +85,7 @@ class _Sampling:
         )
 
     def _fit_flow(self) -> None:
-        self._flows += 1
+        self._flows, self._efficiency_before = self._flows + 1, self.sampler.efficiency
         self._history.append(Sample(*(field[:_MOST_TRAINING_DRAWS] for field in self.sampler.sample)))
         earlier = reduce(Sample.join, self._history)
         self._approximation = flow.fit_flow(self._approximation, earlier, self._context, f"flow{self._flows}")
@@ -94,7 +95,7 @@ class _Sampling:
         """Draw until every parameter has this ESS with light tails, or the budget is spent."""
         while True:  # each turn spends one of the flows or some of the draws
             can_improve = self._flows < _MOST_FLOWS
-            if can_improve and flow.would_pay(self.sampler, ess):
+            if can_improve and flow.would_pay(self.sampler, ess, self._efficiency_before):
                 self._fit_flow()
             elif not self.sampler.draw_more(ess):
                 if not can_improve or (

@@ -48,9 +48,7 @@ class Model:
     def trace(self, values: dict[str, Tensor], mode: Mode = "exact") -> dict[str, Any]:
         """Pyro's record of each site, when the model runs at these values."""
         with poutine.block(), pyro.validation_enabled(False):
-            nodes = (
-                poutine.trace(poutine.condition(self.condition_on_data, values)).get_trace(mode).nodes
-            )
+            nodes = poutine.trace(poutine.condition(self.condition_on_data, values)).get_trace(mode).nodes
         return {name: node for name, node in nodes.items() if node["type"] == "sample" and name != "clusters"}
 
     def log_density(self, x: Tensor, mode: Mode = "exact") -> Tensor:

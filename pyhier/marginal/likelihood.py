@@ -17,7 +17,15 @@ from torch import Tensor
 from pyhier.marginal import direct, refinement, series
 from pyhier.marginal.closed_terms import ClosedTerms, focus_on_sample
 from pyhier.marginal.clusters import Clusters
-from pyhier.marginal.integrator import FIRST_LEVEL, SAMPLING_DOUBT, Integrator, Quadrature, Tile, Workspace, allowed_doubt
+from pyhier.marginal.integrator import (
+    FIRST_LEVEL,
+    SAMPLING_DOUBT,
+    Integrator,
+    Quadrature,
+    Tile,
+    Workspace,
+    allowed_doubt,
+)
 from pyhier.marginal.placement import Placement, match
 from pyhier.marginal.refinement import Assessment, Step
 from pyhier.marginal.series import Series

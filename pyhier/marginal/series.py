@@ -182,7 +182,7 @@ class Series:
         change, outside = self._sum(slice(None), coefficients)
         doubt = self._doubt(coefficients) if len(self.rows) else change.sum(0)
         scale = 1 / (1 + change).clamp(min=1e-6)
-        in_range = ~(outside | doubt.isinf())  # the rest is integrated directly
+        in_range = ~(outside | (doubt > SAMPLING_DOUBT))  # the rest is integrated directly
 
         def of_terms(flags: Tensor) -> Tensor:
             """The share of Z in some terms, (n, P)."""
@@ -211,7 +211,7 @@ class Series:
             if (cost := self._longer(*longer)) is not None:
                 # Each pair's new last terms fall as its present ones did. If those rose, it gains nothing.
                 predicted = ending - last + last * (last / before).abs().nan_to_num(1).clamp(max=1)
-                fall = ((predicted * in_range).norm(dim=0) / (ending * in_range).norm(dim=0)).nan_to_num(1)
+                fall = ((predicted * ~outside).norm(dim=0) / (ending * ~outside).norm(dim=0)).nan_to_num(1)
                 cost = cost + self._handing_over(predicted, doubt * fall.clamp(1e-3, 1))
                 remedies.append(Remedy(name, (cost - now).sum(), partial(self._lengthen, *longer), keeps))
             yield Error(f"the series' {cause}", error, remedies)

@@ -66,7 +66,7 @@ def on_a_banana():
         proposal = Proposal(guide, [])
         x = proposal.sample(1200)
     return guide, fit_flow(
-        guide, Sample(x, banana(x), banana(x) - proposal.log_prob(x)), RunContext(), "test"
+        guide, Sample(x, banana(x), banana(x) - proposal.log_prob(x), x[:, 0] * 0), RunContext(), "test"
     )
 
 
