@@ -160,7 +160,7 @@ class MarginalLikelihood:
         return cost.cpu()
 
     def hand_over(self, reading: Reading, chosen: Tensor) -> Tensor:
-        """The log-likelihood, (S,): exact for the draws that are flagged, and from the caches for the rest."""
+        """The log-likelihood, (S,): exact for the chosen draws, and from the caches for the rest."""
         workspace, draws, pairs = self._workspace, reading.draws, reading.pairs
         chosen = chosen.to(self.clusters.device)
         whole = chosen & reading.doubtful
