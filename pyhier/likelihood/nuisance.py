@@ -7,7 +7,7 @@ profiles in its own survey, which `NuisanceParameters.on_profiles` picks out.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -31,7 +31,7 @@ class FreeParameter(NamedTuple):
     def unconstrain(self, value: Tensor) -> Tensor:
         return value if self.kind == "real" else value.log() if self.kind == "positive" else value.logit()
 
-    def distribution(self) -> dist.TorchDistribution:
+    def distribution(self) -> Any:
         """The normal, log-normal or beta distribution that has the prior's mean and sd."""
         mean, sd = torch.tensor([self.prior.mean, self.prior.sd], dtype=torch.float64)
         if self.kind == "fraction":

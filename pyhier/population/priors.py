@@ -36,7 +36,7 @@ class Correlation(dist.TorchDistribution):
     def variance(self) -> Tensor:
         return 4 * self._beta.variance
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "Correlation":
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return Correlation(self.shape_parameter.expand(batch_shape), self._validate_args)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
