@@ -18,7 +18,7 @@ _HOMES = {
     "JointModel": "inference.joint_model",
     "MarginalModel": "inference.marginal_model",
     "Posterior": "inference.posterior",
-    "Prior": "likelihood.effects",
+    "Prior": "specification",
     "Profile": "lensing.profiles",
     "compare": "analysis.comparison",
     "fit": "run.fitting",

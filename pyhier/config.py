@@ -16,6 +16,7 @@ from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
 from pyhier.simulation.presets import survey
 from pyhier.specification import Specification, Table
+from pyhier.upgrade import upgraded
 
 
 class NutsConfig(Table, frozen=True, kw_only=True):
@@ -102,7 +103,7 @@ def _explain(error: msgspec.ValidationError, settings: Mapping[str, Any]) -> str
 
 
 def _validated(settings: Mapping[str, Any], origin: str) -> Config:
-    plain = msgspec.to_builtins(dict(settings), enc_hook=_plain)
+    plain = upgraded(msgspec.to_builtins(dict(settings), enc_hook=_plain))
     try:
         return msgspec.convert(plain, Config)
     except msgspec.ValidationError as error:

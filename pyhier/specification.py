@@ -16,12 +16,22 @@ from pyhier.lensing.masses import check_definition
 
 _Positive = Annotated[float, Meta(gt=0, le=1e12)]
 _Threshold = Annotated[float, Meta(gt=0, le=1e300)]
+_Mass = Annotated[float, Meta(ge=1e10, le=1e17)]
 _Redshift = Annotated[float, Meta(ge=0, le=10)]
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """A table of a config. An unknown key is an error."""
 
+
+class Prior(Table, frozen=True):
+    """The mean and sd of a parameter's prior. Its family suits the parameter's range: see the docs."""
+
+    mean: float
+    sd: Annotated[float, Meta(gt=0, le=1e18)]
+
+
+Value = float | Prior  # a number fixes a parameter
 
 COMPONENTS = ("lnM", "lnc", "ln1pz")
 
@@ -53,18 +63,55 @@ class RedshiftPrior(ComponentPrior, frozen=True, kw_only=True):
     mu_mean: Annotated[float, Meta(ge=-1, le=3)] = 0.3
 
 
-class ObservablePrior(Table, frozen=True, kw_only=True):
-    """Of the logarithm of a further observable: its mean, and its regression on the components before it."""
+def check_correlation(value: Value, where: str) -> None:
+    """Refuse a residual correlation, or a prior on one, that does not lie between -1 and 1."""
+    mean, sd = (value.mean, value.sd) if isinstance(value, Prior) else (value, 0.0)
+    if not mean**2 + sd**2 < 1:
+        raise InputError(f"{where}: a correlation lies between -1 and 1, so mean^2 + sd^2 must be under 1")
 
-    mu_mean: float | None = None  # by default the catalogue's, so that the unit does not matter
-    mu_sd: _Positive | None = None
-    mass_slope_mean: float = 0.0
-    mass_slope_sd: _Positive = 2.0
-    redshift_slope_mean: float = 0.0
-    redshift_slope_sd: _Positive = 3.0
-    other_slope_sd: _Positive = 1.0  # on ln c, and on each earlier observable
-    scatter_shape: _Positive = 2.0
-    scatter_rate: _Positive = 3.0
+
+class OpenPrior(Table, frozen=True):
+    """A normal prior, of which the catalogue may decide the mean, the sd or both."""
+
+    mean: float | None = None
+    sd: _Positive | None = None
+
+
+class RelationConfig(Table, frozen=True, kw_only=True):
+    """ln y = ln_normalisation + mass_slope ln(M / pivot) + redshift_slope ln((1 + z) / (1 + pivot)) +- scatter.
+
+    What is left out takes its default when the model is resolved. The scatter's prior is a Gamma distribution.
+    """
+
+    ln_normalisation: float | OpenPrior | None = None
+    mass_slope: Value | None = None
+    redshift_slope: Value | None = None
+    scatter: Value | None = None
+    pivot_mass: _Mass | None = None
+    pivot_redshift: _Redshift | None = None
+
+    def __post_init__(self) -> None:
+        free = isinstance(self.scatter, Prior)
+        scatter = self.scatter.mean if isinstance(self.scatter, Prior) else self.scatter
+        if scatter is not None and not (0 < scatter <= 1e6 or (scatter == 0 and not free)):
+            raise InputError(f"a scatter{free * ' with a prior'} cannot be {scatter:g}")
+        for key in ("ln_normalisation", "mass_slope", "redshift_slope"):
+            number = getattr(getattr(self, key), "mean", getattr(self, key))
+            if number is not None and not abs(number) < 1e6:
+                raise InputError(f"{key} cannot be {number:g}")
+
+
+class ObservableConfig(RelationConfig, frozen=True, kw_only=True):
+    """An observable's relation to mass and redshift, and how it was measured."""
+
+    noise: Literal["lognormal", "normal", "poisson", "sz"] = "lognormal"
+    correlation: dict[str, Value] = {}  # of its residual with that of "c", or of another observable
+    limits: bool = False  # whether any value is a limit; the catalogue decides
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether every measurement is Gaussian in the logarithm."""
+        return self.noise == "lognormal" and not self.limits
 
 
 class Priors(Table, frozen=True, kw_only=True):
@@ -74,7 +121,9 @@ class Priors(Table, frozen=True, kw_only=True):
     lnM: MassPrior = MassPrior()
     lnc: ConcentrationPrior = ConcentrationPrior()
     ln1pz: RedshiftPrior = RedshiftPrior()
-    observables: dict[str, ObservablePrior] = {}
+    residual_lkj_concentration: _Positive = (
+        2.0  # of the residual correlations that have no prior of their own
+    )
 
 
 class ModelConfig(Table, frozen=True, kw_only=True):
@@ -99,8 +148,8 @@ class PopulationConfig(Table, frozen=True, kw_only=True):
     components: Annotated[int, Meta(ge=2, le=5)] = 2
     mass_function: str = "tinker08"
     concentration: str = "free"
-    # Where the sample lies. A mass function and a published relation are expanded about it.
-    pivot_mass: Annotated[float, Meta(ge=1e10, le=1e17)] | None = None
+    # Where the sample lies: the relations' default pivots. A mass function is expanded about it too.
+    pivot_mass: _Mass | None = None
     pivot_width: Annotated[float, Meta(ge=0.1, le=3)] | None = None
     pivot_redshift: _Redshift | None = None
 
@@ -121,7 +170,7 @@ class SelectionConfig(Table, frozen=True, kw_only=True):
     """A cluster is in the sample with probability Phi(ln(measured value / threshold) / width)."""
 
     observable: str
-    threshold: _Threshold | tuple[_Threshold, ...]
+    threshold: _Threshold | tuple[_Threshold, ...] | None = None  # or the catalogue's NAME_threshold
     redshifts: tuple[_Redshift, ...] = ()
     width: Annotated[float, Meta(ge=0, le=5)] = 0.0
 
@@ -138,6 +187,8 @@ class Specification(Table, frozen=True, kw_only=True):
     priors: Priors = Priors()
     model: ModelConfig = ModelConfig()
     population: PopulationConfig = PopulationConfig()
+    concentration: RelationConfig | None = None  # in place of the paper's priors on ln c
+    observables: dict[str, ObservableConfig] = {}
     selection: SelectionConfig | None = None
     # Plain tables, so that a run opens even where the class of one of its effects is not defined.
     effects: dict[str, dict[str, Any]] = {}

@@ -24,7 +24,8 @@ def shear_only(catalog: Catalog, config: Config) -> tuple[Catalog, Config]:
     kept = [effect.name for effect in effects_from(config.effects) if effect.does(*_ON_SHEAR)]
     config = msgspec.structs.replace(
         config,
-        priors=msgspec.structs.replace(config.priors, observables={}),
+        concentration=None,
+        observables={},
         model=msgspec.structs.replace(config.model, also_report=()),
         population=PopulationConfig(),
         selection=None,

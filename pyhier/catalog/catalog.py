@@ -20,6 +20,7 @@ from pyhier.lensing.cosmology import Cosmology
 
 _MEASURED = ("radius", "radius_min", "radius_max", "signal", "error", "cross", "cross_error", "boost")
 _PER_BIN = (*_MEASURED, "z_source", "beta", "beta2", "nz_index")
+AS_MEASURED = ("measured", "measured_err", "upper", "lower", "depth", "threshold")
 _TEXT = ("radius_unit", "signal_unit")
 _OPTIONAL_TEXT = ("observables", "surveys", "offset_unit")  # stored as JSON, and only if set
 
@@ -28,7 +29,7 @@ ARRAY_DIMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PER_BIN, ("cluster", "bin")),
     "covariance": ("cluster", "bin", "other_bin"),
     **dict.fromkeys(("nz_z", "nz_weight"), ("nz", "nz_point")),
-    "observed": ("cluster", "observable"),
+    **dict.fromkeys(("observed", *AS_MEASURED), ("cluster", "observable")),
     "observed_covariance": ("cluster", "observable", "other_observable"),
     **dict.fromkeys(("survey_index", "offset"), ("cluster",)),
     **dict.fromkeys((*_TEXT, *_OPTIONAL_TEXT, "config", "notes"), ()),
@@ -58,6 +59,11 @@ class Catalog:
     observables, observed, observed_covariance
         The names of k further observables, their (N, k) natural logarithms, and the (N, k, k)
         covariance of those. A missing value is NaN, as are its row and column; an exact one has zeros.
+    measured, measured_err
+        The (N, k) values and errors in linear units, if any value is not positive or is a limit.
+    upper, lower, depth, threshold
+        (N, k) each, or none: the limit that a missing value lay below or above, a known factor on the true
+        value, and the least value that would have put the cluster in the sample. NaN is none.
     surveys, survey_index
         Sorted names, and each cluster's place among them, or NaN.
     offset, offset_unit
@@ -91,6 +97,12 @@ class Catalog:
     observables: tuple[str, ...] = ()
     observed: np.ndarray | None = None
     observed_covariance: np.ndarray | None = None
+    measured: np.ndarray | None = None
+    measured_err: np.ndarray | None = None
+    upper: np.ndarray | None = None
+    lower: np.ndarray | None = None
+    depth: np.ndarray | None = None
+    threshold: np.ndarray | None = None
     surveys: tuple[str, ...] = ()
     survey_index: np.ndarray | None = None
     offset: np.ndarray | None = None
@@ -128,6 +140,16 @@ class Catalog:
     def origin(self) -> str:
         """What messages call this catalogue."""
         return self.config.path or "the table"
+
+    def column(self, field: str, observable: str) -> np.ndarray:
+        """One of `AS_MEASURED` for one observable, (N,), with NaN for what the catalogue does not have."""
+        assert self.observed is not None and self.observed_covariance is not None
+        j, array = self.observables.index(observable), getattr(self, field)
+        if array is not None:
+            return array[:, j]
+        value = np.exp(self.observed[:, j])
+        derived = {"measured": value, "measured_err": value * np.sqrt(self.observed_covariance[:, j, j])}
+        return derived.get(field, np.full(len(self), np.nan))
 
     def select(self, index: Any) -> "Catalog":
         """A copy of the clusters chosen by an integer, a slice, or an array of indices or flags."""

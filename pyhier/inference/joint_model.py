@@ -115,17 +115,19 @@ class JointModel(Model):
         values, log_jacobian = self._sites(x)
         return {site: value.view(len(x), -1) for site, value in values.items()}, log_jacobian
 
-    def _parts(self, draws: PopulationDraws, x: list[Tensor]) -> list[tuple[Gaussian, Tensor]]:
-        """Each part given all but the shear, and its weight times its density of all that and x, (S, N)."""
+    def _parts(self, draws: PopulationDraws, x: list[Tensor]) -> list[tuple[dict, Tensor]]:
+        """Each part's `hidden_variables`, and its weight times its density of x and all but the shear."""
         measurements = self.clusters.measurements.select(
             torch.arange(len(self.clusters), device=x[0].device)[None]
         )
         parts = []
         for k, log_weight in enumerate(draws.log_weights):
             joint, log_density = measurements.condition(draws.part(k).map(lambda field: field[..., None]))
-            parts.append(
-                (joint, log_weight[:, None] + log_density + joint.from_name(LENSING_MASS).log_prob(x))
+            prior = joint.from_name(LENSING_MASS)
+            hidden, log_hidden = posteriors.hidden_variables(
+                self.clusters, joint, list(prior.whiten(x)[:, None])
             )
+            parts.append((hidden, log_weight[:, None] + log_density + prior.log_prob(x)[None] + log_hidden))
         return parts
 
     def condition_on_data(self, mode: Mode = "exact") -> dict[str, Tensor]:
@@ -150,7 +152,7 @@ class JointModel(Model):
                 sampled[name] = value.reshape(-1, count)
             x = self._latents(sampled)
             # The sites came from one Gaussian. This turns their density into that of the whole population.
-            log_density = torch.stack([term for _, term in self._parts(draws, x)]).logsumexp(0)
+            log_density = torch.cat([term for _, term in self._parts(draws, x)]).logsumexp(0)
             log_density = log_density - prior.log_prob([sampled[name] for name in self.latent])
             log_factor = posteriors.log_factors(clusters, [value[None, None] for value in x], draws.nuisance)[
                 0
@@ -175,10 +177,8 @@ class JointModel(Model):
         spare = posteriors.spread_nodes(1, 1, len(x), 2, x.dtype, clusters.device)[1]
         nodes = posteriors.joined(
             [
-                posteriors.WeightedNodes(
-                    points, term[None], posteriors.hidden_variables(joint, points), log_centred, spare
-                )
-                for joint, term in self._parts(draws, latents)
+                posteriors.WeightedNodes(points, term, hidden, log_centred, spare)
+                for hidden, term in self._parts(draws, latents)
             ]
         )
         return posteriors.tabulate(clusters, nodes, nodes.log_weight.softmax(0) / len(x)).cpu()

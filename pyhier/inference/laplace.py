@@ -83,24 +83,35 @@ class LocalSeries:
 
 def starting_point(population: Population, clusters: Clusters, processes: ProcessGroup) -> Tensor:
     """The priors' means, but for the redshifts and observables, which are in plain sight."""
-    u, place, measurements = population.prior_mean(), population.coordinates.index, clusters.measurements
+    u, measurements = population.prior_mean(), clusters.measurements
     u[population.scatters] = u[population.scatters].clamp(max=0.0)
-    seen = (
-        {"ln1pz": (measurements.ln1pz, measurements.ln1pz_error**2)}
-        if "ln1pz" in population.components
-        else {}
-    )
+    start = {}
+    if "ln1pz" in population.components:
+        count, mean, variance = processes.moments(measurements.ln1pz, measurements.ln1pz_error**2)
+        start |= (
+            {"mu_ln1pz": mean, "tau_ln1pz": variance.clamp(min=1e-12).log() / 2}
+            if count > 1
+            else {"tau_ln1pz": -0.5}
+        )
     for j, name in enumerate(measurements.observables):
         precision = measurements.precision[j, j]
-        seen[name] = measurements.value[j, precision > 0], 1 / precision[precision > 0]
-        u[[i for i, key in enumerate(population.coordinates) if key.startswith(f"partial_rho_{name}_")]] = 0.0
+        count, mean, variance = processes.moments(
+            measurements.value[j, precision > 1], 1 / precision[precision > 1]
+        )
+        ln_sd = variance.clamp(min=1e-12).log() / 2 if count > 1 else torch.tensor(-0.5)
+        start |= {key: 0.0 for key in population.coordinates if key.startswith(f"partial_rho_{name}_")}
         # Most observables grow with mass, and so with the first observable.
-        u[place(f"partial_rho_{name}_{measurements.observables[0] if j else 'lnM'}")] = 2.0
-    for name, (value, variance) in seen.items():
-        count, mean, spread = processes.moments(value, variance)
-        u[place(f"tau_{name}")] = spread.clamp(min=1e-12).log() / 2 if count > 1 else -0.5
-        if count > 1:
-            u[place(f"mu_{name}")] = mean
+        start[f"partial_rho_{name}_{measurements.observables[0] if j else 'lnM'}"] = 2.0
+        start |= {f"tau_{name}": ln_sd} | ({f"mu_{name}": mean} if count > 1 else {})
+        # Where the coordinates are the relation's own numbers, a vague prior gives way to these.
+        own = {f"slope_{name}_lnM": 1.5 * ln_sd.exp(), f"scatter_{name}": ln_sd - 0.7}
+        start |= {
+            site: x
+            for site, x in own.items()
+            if site in population.priors and population.priors[site].stddev > 0.3
+        }
+    for i, name in enumerate(population.coordinates):
+        u[i] = start.get(name, u[i])
     return u
 
 

@@ -22,10 +22,10 @@ def _on_priors(posterior: Posterior, population: Population) -> list[str]:
     for name, prior in population.priors.items():
         if (
             name not in posterior.parameters
-            or name.startswith("rho_")
-            or name[3:] in posterior.components[3:]
+            or name.startswith(("rho_", "corr_"))
+            or name.removeprefix("norm_ln") in posterior.catalog.observables
         ):
-            continue  # the default priors on correlations and on an observable's mean are meant to be mild
+            continue  # the default priors on correlations and on an observable's normalisation are meant to be mild
         parameter, mean, width = posterior.parameters[name], float(prior.mean), float(prior.stddev)
         if abs(parameter.mean - mean) > 3 * width:
             strained.append(name)

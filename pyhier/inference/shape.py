@@ -125,12 +125,12 @@ def _scores(
     coefficients, survey = coefficients.to(local.averages), clusters.shear.survey
     factors = _redshift_factors(clusters, processes)[:, [term[3] for term in terms]]
     nearby, copies, centre = (draws.to(device) for draws in (nearby, copies, local.expansion.reference))
+    near, moved, still = map(local.closed.log_selection, (nearby, copies, centre))
 
     def work(rows: slice) -> Tensor:
         scores = contract(local.averages[rows], survey[rows], coefficients).double()
-        scores[:, : len(u)] += local.closed.of_clusters(nearby, rows) @ differences.to(device)
-        moved, still = (local.closed.log_selection(draws, rows) for draws in (copies, centre))
-        scores[:, len(u) :] -= (moved - still).expm1() @ stencil.to(device)
+        scores[:, : len(u)] += (local.closed.log_redshift(nearby, rows) - near(rows)) @ differences.to(device)
+        scores[:, len(u) :] -= (moved(rows) - still(rows)).expm1() @ stencil.to(device)
         scores[:, len(u) :] *= factors[rows]
         scores = scores.nan_to_num(0, 0, 0)
         return torch.cat([scores.sum(0, keepdim=True), scores.T @ scores])
@@ -143,6 +143,8 @@ def _unmodelled_cut(clusters: Clusters, processes: ProcessGroup) -> tuple[str, s
     """What it means and what to try, if an observable's values crowd against a lower edge."""
     measurements = clusters.measurements
     for j, name in enumerate(measurements.observables if clusters.cut is None else ()):
+        if any(name == other.name for other in measurements.remainders):
+            continue  # noise, or the limits, may end its logarithms
         value = measurements.value[j, measurements.precision[j, j] > 0].cpu()
         lowest = min(processes.gather(float(value.min()) if len(value) else math.inf))
         count, mean, variance = processes.moments(value)

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
-from pyhier.specification import Table
+from pyhier.specification import Prior, Table, Value, check_correlation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,16 +19,6 @@ if TYPE_CHECKING:
 
 Values = Mapping[str, "Tensor"]
 _Positive = Annotated[float, Meta(gt=0, le=1e18)]
-
-
-class Prior(Table, frozen=True):
-    """The mean and sd of a parameter's prior: normal, log-normal if it is positive, beta for a fraction."""
-
-    mean: float
-    sd: _Positive
-
-
-Value = float | Prior
 
 
 class Effect(Table, frozen=True, kw_only=True):
@@ -63,6 +53,10 @@ class Effect(Table, frozen=True, kw_only=True):
     def lensing_mass(self, ln_mass: Any, ln1pz: Any, values: Values) -> "tuple[Tensor, Tensor] | None":
         """The mean, which must be linear in its arguments, and the sd of ln(lensing mass / halo mass)."""
         return None
+
+    def lensing_mass_correlation(self) -> Mapping[str, Value]:
+        """The correlation of the lensing mass's residual with that of "c" or of an observable, by name."""
+        return {}
 
     def covariance(self, profiles: "Profiles", cosmology: Cosmology) -> np.ndarray | None:
         """Further noise on each cluster's shear, (N, B, B)."""
@@ -180,6 +174,17 @@ class LensingMass(Effect, frozen=True, kw_only=True):
     redshift_slope: Value = 0.0
     pivot_mass: Annotated[float, Meta(ge=1e10, le=1e17)] = 3e14
     pivot_redshift: Annotated[float, Meta(ge=0, le=10)] = 0.5
+    correlation: dict[str, Value] = msgspec.field(default_factory=dict)
+
+    def check(self) -> None:
+        super().check()
+        for name, value in self.correlation.items():
+            check_correlation(value, f"effects.{self.name}.correlation.{name}")
+        if self.correlation and not self.scatter:
+            raise InputError(f"effects.{self.name} has a correlation, so it needs a scatter")
+
+    def lensing_mass_correlation(self) -> Mapping[str, Value]:
+        return self.correlation
 
     def lensing_mass(self, ln_mass: Any, ln1pz: Any, values: Values) -> "tuple[Tensor, Tensor]":
         mean = values["bias"].log() + values["mass_slope"] * (ln_mass - math.log(self.pivot_mass))

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pyhier.errors import InputError
-from pyhier.likelihood.effects import Effect, Prior, Value
+from pyhier.likelihood.effects import Effect
+from pyhier.specification import Prior, Value
 
 ON_PROFILE = ("efficiency", "response", "offset_density")  # the methods of an effect that change the shear
 

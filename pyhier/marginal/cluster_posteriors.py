@@ -18,6 +18,7 @@ from torch import Tensor
 from pyhier.lensing.masses import convert
 from pyhier.marginal import direct
 from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.hidden import hidden_nodes
 from pyhier.marginal.integrator import FIRST_LEVEL
 from pyhier.marginal.nodes import place
 from pyhier.marginal.placement import PRECISE, Placement
@@ -164,13 +165,29 @@ def log_factors(clusters: Clusters, x: list[Tensor], nuisance: Tensor) -> tuple[
     return (value if others is None else value + others).view(shape), log_centred.view(shape)
 
 
-def hidden_variables(joint: Gaussian, x: list[Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """The mean and variance of the halo mass and the observables, given the latent variables."""
-    names = joint.names[: -len(x)]
-    if not names:
-        return {}
-    given = joint.given(dict(zip(joint.names[-len(x) :], x, strict=True)))
-    return {name: (given.mean_of(name), given.variance(name).expand_as(given.mean[0])) for name in names}
+def hidden_variables(
+    clusters: Clusters, joint: Gaussian, u: list[Tensor]
+) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor | float]:
+    """The mean and variance of the halo mass and the observables, and the log of any `hidden` factors.
+
+    They are given the latent variables, whose values in units of the prior are u.
+    """
+    count, factors = len(joint.names) - len(u), clusters.hidden_factors
+    if not count:
+        return {}, 0.0
+    gaussian, zero = count - len(factors), u[0].new_zeros(())
+    variances = joint.root[:count, :gaussian].square().sum(1)
+    if not factors:
+        means = joint.points([*[zero] * count, *u])
+        return {joint.names[i]: (means[i], variances[i].expand_as(means[i])) for i in range(count)}, 0.0
+    nodes = hidden_nodes(factors, joint, u, clusters.shear.level)
+    weights, moments = nodes.log_weight.softmax(0).nan_to_num(0), {}
+    for name, values, own in zip(
+        joint.names, joint.points([*[zero] * gaussian, *nodes.normals, *u]), variances, strict=False
+    ):
+        mean, variance, _ = _moments(values.expand_as(weights), weights)
+        moments[name] = mean, variance + own
+    return moments, nodes.log_weight.logsumexp(0)
 
 
 def joined(parts: list[WeightedNodes]) -> WeightedNodes:
@@ -218,13 +235,10 @@ def _weigh(
         nodes = place(prior, frame, rule)
         log_factor, log_centred = log_factors(clusters, nodes.x, draws.nuisance)
         log_rest = (log_weight[:, None] + log_density).to(shear.dtype)
-        x = [value.expand_as(nodes.log_weight).flatten(0, 1) for value in nodes.x]
-        hidden = hidden_variables(joint.map(lambda field: field.to(shear.dtype)), x)
-        parts.append(
-            WeightedNodes(
-                x, nodes.log_weight.flatten(0, 1) + log_factor + log_rest, hidden, log_centred, spare
-            )
-        )
+        x, u = ([value.expand_as(nodes.log_weight).flatten(0, 1) for value in each] for each in nodes[:2])
+        hidden, log_hidden = hidden_variables(clusters, joint.map(lambda field: field.to(shear.dtype)), u)
+        log_weights = nodes.log_weight.flatten(0, 1) + log_factor + log_rest + log_hidden
+        parts.append(WeightedNodes(x, log_weights, hidden, log_centred, spare))
     return joined(parts)
 
 

@@ -4,10 +4,12 @@
 
 `Clusters.condition` gives the first two in closed form. `Clusters.log_factor` is the shear's likelihood,
 times whatever of the population is not Gaussian. The latent variables x are `Clusters.latents`.
+Any other variable that is not Gaussian adds `Clusters.log_hidden`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,9 +17,11 @@ from torch import Tensor
 
 from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.shear import ShearLikelihood
-from pyhier.population.draws import LENSING_MASS, REDSHIFT, SIZE
+from pyhier.marginal.hidden import Factor, hidden_nodes, node_count
+from pyhier.population.cut import Cut
+from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, SIZE
 from pyhier.population.gaussian import Gaussian
-from pyhier.population.measurements import Cut, Measurements
+from pyhier.population.measurements import Measurements
 from pyhier.population.published import HeldRelation, MassFunction, published
 from pyhier.specification import COMPONENTS, Specification
 
@@ -36,6 +40,7 @@ class Clusters:
     cut: Cut | None
     mass_function: MassFunction | None
     relation: HeldRelation | None
+    joint: Gaussian | None = None  # see `under`
 
     @classmethod
     def from_catalog(
@@ -46,11 +51,10 @@ class Clusters:
         device: torch.device | str = "cpu",
     ) -> "Clusters":
         """For a resolved specification. Without a redshift component, each lens stays at its stated one."""
-        selection = specification.selection
         return cls(
             ShearLikelihood.from_catalog(catalog, specification, device),
-            Measurements.of(catalog, with_redshift, device),
-            None if selection is None else Cut.of(catalog, selection, device),
+            Measurements.of(catalog, specification, with_redshift, device),
+            Cut.of(catalog, specification, device),
             *published(specification, with_redshift, device),
         )
 
@@ -73,10 +77,10 @@ class Clusters:
         return (LENSING_MASS, SIZE, REDSHIFT)[: 2 + (self.measurements.redshift == "uncertain")]
 
     def select(self, index: Tensor | slice) -> "Clusters":
-        cut = self.cut and Cut(self.cut.observable, *(field[index] for field in self.cut[1:]))
-        return replace(
-            self, shear=self.shear.select(index), measurements=self.measurements.select(index), cut=cut
-        )
+        cut = self.cut and self.cut.select(index)
+        joint = self.joint and self.joint.map(lambda field: field[..., index])
+        shear, measurements = self.shear.select(index), self.measurements.select(index)
+        return replace(self, shear=shear, measurements=measurements, cut=cut, joint=joint)
 
     def at(self, nuisance: Tensor) -> "Clusters":
         """At other nuisance parameters, as `ShearLikelihood.at` takes them."""
@@ -95,6 +99,34 @@ class Clusters:
         """The first result of `condition` for one population, with an entry for every cluster."""
         return self.condition(population)[0].map(lambda field: field.expand(*field.shape[:-1], len(self)))
 
+    @property
+    def hides_halo_mass(self) -> bool:
+        """Whether a mass function acts on a halo mass that differs from the lensing mass."""
+        return self.mass_function is not None and bool(self.shear.nuisance.acting("lensing_mass"))
+
+    @property
+    def hidden_factors(self) -> list[Factor]:
+        """In the order of the population's variables."""
+        factors = [Factor(x.name, x.log_remainder, x.support()) for x in self.measurements.remainders]
+        if self.mass_function and self.hides_halo_mass:
+            log_factor = partial(self.mass_function.log_factor, ln1pz=self.measurements.ln1pz)
+            factors.append(Factor(HALO_MASS, log_factor))
+        return factors
+
+    def under(self, population: Gaussian) -> "Clusters":
+        """With what `log_hidden` must know of a population: one draw, or one for each cluster."""
+        if not self.hidden_factors:
+            return self
+        joint = self.measurements.condition(population)[0]
+        return replace(self, joint=joint.map(lambda field: field.expand(*field.shape[:-1], len(self))))
+
+    def log_hidden(self, u: Points) -> Tensor | float:
+        """The log of the `hidden` variables' factor, at points in units of the prior."""
+        if not (factors := self.hidden_factors):
+            return 0.0
+        assert self.joint is not None
+        return hidden_nodes(factors, self.joint, u, self.shear.level).log_weight.logsumexp(0)
+
     def haloes(self, x: Points) -> Haloes:
         """The haloes at some points. Under a held relation, a point's ln c lacks the relation's curvature."""
         haloes = Haloes(*x)
@@ -107,7 +139,7 @@ class Clusters:
     def log_other_factors(self, x: Points) -> Tensor | None:
         """`log_factor` less the shear's likelihood, if there is anything else."""
         terms = []
-        if self.mass_function:
+        if self.mass_function and not self.hides_halo_mass:
             terms.append(self.mass_function.log_factor(x[0], self.measurements.ln1pz))
         if len(x) > 2:
             terms.append(self.measurements.redshift_remainder(x[2]))
@@ -121,4 +153,5 @@ class Clusters:
 
     def node_cost(self, level: int) -> Tensor:
         """About how many ns `log_factor` takes for one node of each cluster, (n,)."""
-        return 15 + 4 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()
+        hidden = 25 * len(self.hidden_factors) * node_count(self.hidden_factors, level)
+        return 15 + hidden + 4 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from pyhier.marginal.clusters import Clusters
-from pyhier.marginal.nodes import moments, place, rule_for, weigh
+from pyhier.marginal.hidden import node_count
+from pyhier.marginal.nodes import moments, rule_for, weigh
 from pyhier.marginal.placement import Placement
 from pyhier.marginal.rules import Rule
 from pyhier.population.draws import PopulationDraws
@@ -78,8 +79,9 @@ def _weigh_frames(clusters: Clusters, prior: Gaussian, frames: Gaussian, rule: R
     """The log of each node's share of the integral, (K, F, n), for F frames with a batch of shape (F, n)."""
     count, size = frames.mean.shape[1:]
     copies = torch.arange(size, device=clusters.device).repeat(count)
-    nodes = place(prior.select(copies), frames.map(lambda field: field.flatten(-2)), rule)
-    log_shares = (nodes.log_weight + clusters.select(copies).log_factor(nodes.x)).unflatten(-1, (count, size))
+    at_once = frames.map(lambda field: field.flatten(-2))
+    log_shares = weigh(clusters.select(copies), prior.select(copies), at_once, rule)
+    log_shares = log_shares.view(*rule.log_volumes.shape[:2], count, size)
 
     # Each frame's log density at the nodes of every frame: the axes are (M, R, at whose nodes, whose, n).
     own, others = (frames.map(lambda field, axis=axis: field.unsqueeze(axis)) for axis in (-2, -3))  # type: ignore[misc]
@@ -159,7 +161,8 @@ def integrate(
     )
     updated = [prior.map(Tensor.detach).update(placement.stand_in) for prior in priors]
     frames, log_predicted = [frame for frame, _ in updated], torch.stack([value for _, value in updated])
-    log_shares = torch.stack([weigh(clusters, *pair, rule) for pair in zip(priors, frames, strict=True)])
+    parts = [clusters.under(draws.part(k)) for k in range(len(priors))]
+    log_shares = torch.stack([weigh(*each, rule) for each in zip(parts, priors, frames, strict=True)])
     log_integrals = log_shares.logsumexp(1)
     wiggles = (rule.wiggles @ (log_shares - log_integrals[:, None]).detach().exp()).transpose(0, 1)
     log_integrals = log_integrals.double()
@@ -174,7 +177,7 @@ def integrate(
                 log_integrals[k, index].detach(),
                 placement.stand_in.centre[0, index],
             )
-            values, found = _on_moving_frames(clusters.select(index), priors[k].select(index), *start)
+            values, found = _on_moving_frames(parts[k].select(index), priors[k].select(index), *start)
             log_integrals = log_integrals.index_put((torch.full_like(index, k), index), values)
             frames[k] = Gaussian(found.names, *(frames[k][i].index_copy(-1, index, found[i]) for i in (1, 2)))
     return (log_integrals + log_rest).logsumexp(0), frames
@@ -206,6 +209,7 @@ def log_evidence(clusters: Clusters, placement: Placement, draws: PopulationDraw
     result = torch.zeros(len(pairs.level), dtype=torch.float64, device=clusters.device)
     for level in pairs.level.unique().tolist():
         chosen, cost = (pairs.level == level).nonzero()[:, 0], 2 * rule_for(clusters, level).size
+        cost *= node_count(clusters.hidden_factors, level)
         values = in_chunks(partial(work, chosen, level), len(chosen), cost, clusters.device)
         result = result.index_put((chosen,), values)
     return result

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from pyhier.marginal import hermite
 from pyhier.marginal.clusters import Clusters
+from pyhier.marginal.hidden import HiddenNodes, hidden_nodes, node_count
 from pyhier.marginal.nodes import place, rule_for
 from pyhier.marginal.placement import Placement
 from pyhier.marginal.rules import Rule
@@ -37,8 +38,23 @@ from pyhier.runtime.chunks import each_chunk
 
 
 def _without_halo_mass(gaussian: Gaussian) -> Gaussian:
-    """Z_i depends on the halo mass only through the lensing mass and the observables."""
+    """Z_i depends on the halo mass only through the others, unless a mass function has put it later."""
     return gaussian.from_name(gaussian.names[gaussian.names[0] == HALO_MASS])
+
+
+def _expected(given: Gaussian, hidden: HiddenNodes | None, degree: int, dtype: torch.dtype) -> Tensor:
+    """The mean of each He_a of the variables that the shear does not see, at each node: (terms, M, R, n).
+
+    That is in closed form for those that are Gaussian, and a sum over the ``hidden`` nodes for the rest.
+    """
+    mean, root = given.mean.to(dtype), given.root.to(dtype)
+    if hidden is not None:
+        first = len(mean) - len(hidden.normals)
+        mean = mean[:, None] + sum(root[:, None, first + j] * xi for j, xi in enumerate(hidden.normals))
+        root = root[:, :first, None]
+    excess = (root[:, None] * root).sum(2) - identity(len(mean), mean)
+    expected = hermite.expected(mean, excess, degree)
+    return expected if hidden is None else (expected * hidden.log_weight.softmax(0).nan_to_num(0)).sum(1)
 
 
 def term_count(reference: PopulationDraws, generations: int, order: int) -> int:
@@ -90,7 +106,7 @@ class Expansion:
         self.keys, self.generation, self.order = keys[:, sorting], generation[sorting], order[sorting]
         self.size, ends = len(sorting), [int((from_end >= k).sum()) for k in (3, 2, 1, 0)]
         self.thirds = [slice(*pair) for pair in pairwise(ends)]
-        self._plan_sums(len(clusters.measurements.observables), len(clusters.latents), clusters.device)
+        self._plan_sums(self._axes.names.index(LENSING_MASS), len(clusters.latents), clusters.device)
 
     def _focused(self, gaussian: Gaussian) -> tuple[Gaussian, Tensor | float]:
         """The product with the focus, and the log of that product's integral."""
@@ -149,6 +165,10 @@ class Expansion:
         frame = placement.frame(prior)
         nodes = place(prior, frame, rule)
         log_shares = nodes.log_weight + clusters.log_factor(nodes.x, self.grid.points)
+        hidden = None
+        if factors := clusters.hidden_factors:
+            hidden = hidden_nodes(factors, joint, nodes.u, clusters.shear.level)
+            log_shares = log_shares + hidden.log_weight.logsumexp(0)
         log_integral = log_shares[0].logsumexp((0, 1))
         weights = (log_shares - log_integral).clamp(max=15).exp()
         if self.grid.order:
@@ -159,11 +179,9 @@ class Expansion:
         in_axes = posterior.relative_to(axes.from_name(LENSING_MASS)).map(lambda field: field.to(dtype))
         of_mass, *of_others = (hermite.line(u, degree) for u in in_axes.points(rule.nodes))
         of_observables = None
-        if measurements.observables:  # given a node they are Gaussian, so their averages are in closed form
+        if measurements.observables:
             x = dict(zip(prior.names, posterior.points([axis.double() for axis in rule.nodes]), strict=True))
-            given = joint.given(x).relative_to(axes.given(x))
-            excess = given.covariance - identity(len(given.names), given.mean)
-            of_observables = hermite.expected(given.mean.to(dtype), excess.to(dtype), degree)
+            of_observables = _expected(joint.given(x).relative_to(axes.given(x)), hidden, degree, dtype)
 
         sums = []
         for polynomial, (point, observed) in zip(of_mass, self._along_mass, strict=True):
@@ -196,7 +214,8 @@ class Expansion:
             averages[rows] = by_part[0].T
             return log_terms.logsumexp(0)
 
-        cost = rule.size * max(4, self._along_mass[0].shape[1] // 2)
+        hidden = node_count(clusters.hidden_factors, level) * len(self._axes.names)
+        cost = rule.size * max(4, self._along_mass[0].shape[1] // 2, hidden * bool(clusters.hidden_factors))
         return averages, torch.cat(list(each_chunk(work, len(clusters), cost, clusters.device)))
 
 

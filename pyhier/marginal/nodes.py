@@ -48,9 +48,9 @@ def place(prior: Gaussian, frame: Gaussian, rule: Rule) -> Nodes:
 
 
 def weigh(clusters: Clusters, prior: Gaussian, frame: Gaussian, rule: Rule) -> Tensor:
-    """The log of each node's share of the integral, (K, n)."""
+    """The log of each node's share of the integral, (K, n), for clusters `under` that prior's population."""
     nodes = place(prior, frame, rule)
-    return (nodes.log_weight + clusters.log_factor(nodes.x)).flatten(0, 1)
+    return (nodes.log_weight + clusters.log_factor(nodes.x) + clusters.log_hidden(nodes.u)).flatten(0, 1)
 
 
 def moments(log_shares: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:

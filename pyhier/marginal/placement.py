@@ -67,7 +67,7 @@ def _match_moments(clusters: Clusters, population: Gaussian, old: Placement) -> 
     """Better stand-ins, and flags for those that are still far from the old ones."""
     prior, rule = clusters.prior(population), rule_for(clusters, _LEVEL)
     frame = old.frame(prior)
-    log_shares = weigh(clusters.at_level(_LEVEL), prior, frame, rule)
+    log_shares = weigh(clusters.at_level(_LEVEL).under(population), prior, frame, rule)
     mean, covariance = moments(log_shares, rule)
     # The tenth kept from the old frame stops one heavy node from collapsing the new one.
     unit = identity(len(mean), mean)
@@ -133,7 +133,9 @@ def look_again(clusters: Clusters, population: PopulationDraws, old: Placement) 
     fresh = locate(part, population)
     before, after = old.select(index).frame(prior), fresh.frame(prior)
     separate = after.relative_to(before).mean.square().sum(0) > _SEPARATE**2
-    share = (fresh.log_integral - weigh(part, prior, before, rule).logsumexp(0)).sigmoid() * separate
+    share = (
+        fresh.log_integral - weigh(part.under(population.overall()), prior, before, rule).logsumexp(0)
+    ).sigmoid() * separate
     placement = old.copy()
     placement.assign(index[share > 0.5], fresh.select(share > 0.5))
     return placement, float(share.max())

@@ -9,7 +9,8 @@ of factor / s is smooth, so it is tabulated once. A draw then costs the same wha
 model. A table's range is that of its stand-in, within the table's edges.
 
 This serves small samples, whose populations range widely, and the few unusual clusters of a large one. A
-table has two axes, so it cannot serve uncertain redshifts, or nuisance parameters that act on profiles.
+table has two axes, so it cannot serve uncertain redshifts, nuisance parameters that act on profiles, or
+`hidden` factors.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,9 @@ _RETRY_LEVEL = 3  # what is out of range is mostly too rough for the first rule,
 
 
 def can_tabulate(clusters: Clusters) -> bool:
-    return len(clusters.latents) == 2 and not clusters.shear.nuisance.profile_size
+    return len(clusters.latents) == 2 and not (
+        clusters.shear.nuisance.profile_size or clusters.hidden_factors
+    )
 
 
 def _side(level: int) -> int:

@@ -10,6 +10,7 @@ from pyhier.population.gaussian import Gaussian
 
 # The variables of a cluster, in the order of every Gaussian here: the halo mass if the lensing mass differs
 # from it, any observables (such as "lnT"), and then those of `forward.Haloes`, on which the shear depends.
+# Those with a factor that is not Gaussian come just before the last: see `marginal.hidden`.
 HALO_MASS, LENSING_MASS, SIZE, REDSHIFT = "lnM", "ln_mass", "ln_size", "ln1pz"
 
 

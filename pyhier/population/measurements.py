@@ -6,7 +6,8 @@ form, before any quadrature:
     p(x, measurements | theta) = p(x | measurements, theta) p(measurements | theta).
 
 An uncertain redshift is Gaussian in z. Its Gaussian in ln(1+z) is taken in here, and the small remainder
-joins the shear's likelihood.
+joins the shear's likelihood. So it is with an observable that has other `noise`, whose remainder is one of the
+factors of `marginal.hidden`.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,41 +18,21 @@ from torch import Tensor
 
 from pyhier.population.draws import REDSHIFT
 from pyhier.population.gaussian import Gaussian, GaussianFactor
-from pyhier.specification import SelectionConfig
+from pyhier.population.noise import Measured
+from pyhier.specification import Specification
 
 if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
 _EXACT_REDSHIFT = 1e-5  # the error that stands for an exact redshift among uncertain ones
-_EXACT_OBSERVABLE = 1e-7  # and the variance for an exact observable
+EXACT_OBSERVABLE = 1e-7  # and the variance for an exact observable
 
 
-def ln_thresholds(catalog: "Catalog", selection: SelectionConfig) -> np.ndarray:
-    """Each cluster's threshold, (N,): linear in redshift between those listed, and constant beyond."""
-    return np.interp(catalog.z_lens, selection.redshifts or [0.0], np.log(np.atleast_1d(selection.threshold)))
-
-
-class Cut(NamedTuple):
-    """The selection of each cluster. The tensors have shape (n,)."""
-
-    observable: str
-    ln_threshold: Tensor
-    blur: Tensor  # the sd of the measurement and the cut's own width together
-    log_chance: Tensor  # of being selected, given the measured value
-
-    @classmethod
-    def of(cls, catalog: "Catalog", selection: SelectionConfig, device: torch.device | str) -> "Cut":
-        assert catalog.observed is not None and catalog.observed_covariance is not None
-        j, width = catalog.observables.index(selection.observable), selection.width
-        arrays = (
-            catalog.observed[:, j],
-            catalog.observed_covariance[:, j, j],
-            ln_thresholds(catalog, selection),
-        )
-        value, variance, threshold = (torch.tensor(array, device=device) for array in arrays)
-        chance = torch.special.log_ndtr((value - threshold) / width) if width else torch.zeros_like(threshold)
-        blur = (variance.nan_to_num(1.0) + _EXACT_OBSERVABLE + width**2).sqrt()
-        return cls(f"ln{selection.observable}", threshold, blur, chance.nan_to_num())
+def rough_logarithms(catalog: "Catalog", j: int) -> np.ndarray:
+    """The logarithms of one observable, for the clusters that have one."""
+    assert catalog.observed is not None
+    values = catalog.observed[:, j] - np.nan_to_num(np.log(catalog.column("depth", catalog.observables[j])))
+    return values[~np.isnan(values)]
 
 
 class Measurements(NamedTuple):
@@ -63,31 +44,42 @@ class Measurements(NamedTuple):
     observables: tuple[str, ...]  # such as "lnT"
     value: Tensor  # (k, n)
     precision: Tensor  # (k, k, n); zero for a missing value
+    remainders: tuple[Measured, ...]  # those observables of which this Gaussian is only a part
 
     @classmethod
-    def of(cls, catalog: "Catalog", with_redshift: bool, device: torch.device | str) -> "Measurements":
+    def of(
+        cls, catalog: "Catalog", specification: Specification, with_redshift: bool, device: torch.device | str
+    ) -> "Measurements":
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.tensor(np.ascontiguousarray(np.moveaxis(array, 0, -1)), device=device)
+
         count, k = len(catalog), len(catalog.observables)
         value, precision = np.zeros((count, k)), np.zeros((count, k, k))
         if catalog.observed is not None and catalog.observed_covariance is not None:
             seen = ~np.isnan(catalog.observed)
             both_seen = seen[:, :, None] & seen[:, None]
             covariance = np.where(both_seen, catalog.observed_covariance, np.eye(k))
-            precision = np.linalg.inv(covariance + _EXACT_OBSERVABLE * np.eye(k)) * both_seen
-            value = np.nan_to_num(catalog.observed)
+            precision = np.linalg.inv(covariance + EXACT_OBSERVABLE * np.eye(k)) * both_seen
+            ln_depth = 0.0 if catalog.depth is None else np.nan_to_num(np.log(catalog.depth))
+            value = np.nan_to_num(catalog.observed - ln_depth)
+        values, precisions, remainders = tensor(value), tensor(precision), []
+        for j, name in enumerate(catalog.observables):
+            config = specification.observables[name]
+            if not config.is_gaussian:
+                remainders.append(Measured.of(catalog, name, config, device))
+            if config.noise != "lognormal":
+                values[j], precisions[j, j] = remainders[-1].centre, remainders[-1].precision
+
         redshift = "absent" if not with_redshift else "uncertain" if catalog.z_lens_err.any() else "exact"
         error = catalog.z_lens_err.clip(min=_EXACT_REDSHIFT) / (1 + catalog.z_lens)
-
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.tensor(np.ascontiguousarray(np.moveaxis(array, 0, -1)), device=device)
-
         names = tuple(f"ln{name}" for name in catalog.observables)
-        return cls(
-            tensor(np.log1p(catalog.z_lens)), tensor(error), redshift, names, tensor(value), tensor(precision)
-        )
+        ln1pz = tensor(np.log1p(catalog.z_lens))
+        return cls(ln1pz, tensor(error), redshift, names, values, precisions, tuple(remainders))
 
     def select(self, index: Tensor | slice) -> "Measurements":
         fields = ("ln1pz", "ln1pz_error", "value", "precision")
-        return self._replace(**{name: getattr(self, name)[..., index] for name in fields})
+        selected = self._replace(**{name: getattr(self, name)[..., index] for name in fields})
+        return selected._replace(remainders=tuple(each.select(index) for each in self.remainders))
 
     @property
     def known(self) -> dict[str, Tensor]:
@@ -103,9 +95,8 @@ class Measurements(NamedTuple):
         centre = self.ln1pz.new_zeros(size, *self.ln1pz.shape)
         precision = centre.new_zeros(size, *centre.shape)
         if self.observables:
-            first = population.names.index(self.observables[0])
-            rows = slice(first, first + len(self.observables))
-            centre[rows], precision[rows, rows] = self.value, self.precision
+            rows = torch.tensor([population.names.index(name) for name in self.observables])
+            centre[rows], precision[rows[:, None], rows] = self.value, self.precision
         if self.redshift == "uncertain":
             row = population.names.index(REDSHIFT)
             centre[row], precision[row, row] = self.ln1pz, self.ln1pz_error**-2

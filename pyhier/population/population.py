@@ -5,6 +5,9 @@ mu, Gamma priors on tau and an LKJ prior on Omega (eqs. 3, 4 and 7). Omega is bu
 correlations, under which LKJ is a product of Beta distributions (Lewandowski, Kurowicka and Joe 2009). That
 gives one prior for each number, and exact draws; torch's `LKJCholesky.sample` is wrong in three dimensions.
 
+Each observable follows one of the `relations`. So does ln c, where the config states one, where it is held
+at a published one, and under a mass function.
+
 A population has three descriptions, each for S draws:
 
 - *sites*: one number for each prior, as a Pyro model samples them;
@@ -19,6 +22,7 @@ from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.distributions import biject_to
 from torch.nn.functional import pad
@@ -26,17 +30,19 @@ from torch.nn.functional import pad
 from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.population import mixture
 from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, SIZE, PopulationDraws
-from pyhier.population.gaussian import Gaussian, regress
+from pyhier.population.gaussian import Gaussian
 from pyhier.population.mixture import Mixture
-from pyhier.population.priors import Correlation, prior_of
+from pyhier.population.priors import lkj, prior_of
 from pyhier.population.published import published
-from pyhier.population.relations import Relation
+from pyhier.population.relations import Relation, Residual, Stated, TotalCoordinates, correlation_prior
 from pyhier.specification import COMPONENTS, Specification, parameter_names
 
 Values = Mapping[str, Tensor]
 
 # The correlation of mass and concentration at fixed redshift. Without a redshift it is plain rho_lnM_lnc.
 _PARTIAL = "partial_rho_lnM_lnc"
+_OF_REDSHIFT = ("mu_ln1pz", "tau_ln1pz")
+_LINEAR = ("mu_", "mixture_", "norm_", "slope_")  # sites that are their own coordinates
 
 
 class _State(NamedTuple):
@@ -45,7 +51,7 @@ class _State(NamedTuple):
     mean: Tensor  # (S, d)
     root: Tensor  # (S, d, d), lower triangular
     mixture: Mixture | None
-    nuisance: Values
+    nuisance: Values  # and the correlations of the lensing mass
 
 
 class Population:
@@ -67,7 +73,10 @@ class Population:
     names
         The reported parameters.
     fixed
-        Any mu, tau or rho that is a constant of the model, and so is not among the ``names``.
+        Any of those that is a constant of the model, and so is not among the ``names``.
+    hidden
+        Under a mass function, the mu, tau and rho of the Gaussian that it multiplies. They mean nothing to
+        users, and are not among the ``names``.
     """
 
     def __init__(
@@ -79,59 +88,76 @@ class Population:
     ) -> None:
         self.components, self.nuisance = tuple(components), nuisance or NuisanceParameters()
         self._evolves = "ln1pz" in components
-        core = self.components[: 2 + self._evolves]
-        self._observables = self.components[len(core) :]
-        self._generated = (*core[2:], "lnM", "lnc", *self._observables)  # each depends on those before it
+        self._covariates = ("ln1pz", "lnM") if self._evolves else ("lnM",)
+        self._observables = self.components[len(self._covariates) + 1 :]
+        self._generated = (*self._covariates, "lnc", *self._observables)  # each depends on those before it
+        tables = specification.observables
+        self._gaussian_first = tuple(sorted(self._observables, key=lambda x: not tables[x[2:]].is_gaussian))
         self._mass_on_concentration = _PARTIAL if self._evolves else "rho_lnM_lnc"
         shape = specification.population
         self._parts = shape.components if shape.shape == "mixture" else 1
+        self._mass_function = shape.shape == "mass_function"
         self._pivot_ln1pz = math.log1p(shape.pivot_redshift or 0)
 
-        mass_function, self._relation = published(specification, self._evolves, "cpu")
-        self._held = dict(held or {})
-        if mass_function:  # it is this Gaussian, times a factor that joins each cluster's likelihood
-            pivot = mass_function.pivot
-            self._held |= {"mu_lnM": pivot.ln_mass, "tau_lnM": pivot.width, "rho_lnM_ln1pz": 0.0}
-        self.fixed = {name: value for name, value in self._held.items() if name in parameter_names(core)}
-        if self._held.get(_PARTIAL) == 0 and 0 in map(self._held.get, ["rho_lnM_ln1pz", "rho_lnc_ln1pz"]):
-            self.fixed["rho_lnM_lnc"] = 0.0
-        if self._relation:  # the sites of ln c are then those of its residual about the relation
-            self._held |= dict.fromkeys(["mu_lnc", self._mass_on_concentration, "rho_lnc_ln1pz"], 0.0)
-            if mass_function and not self._evolves:
-                self.fixed["mu_lnc"] = self._relation.ln_c
-        self._tau_lnc = "scatter_lnc" if self._relation else "tau_lnc"
+        self._relations = _relations(specification, self._covariates, self._observables)
+        self._papers = self._generated[: len(self._generated) - len(self._relations)]
+        self._lensing_residual, of_lensing = _lensing_residual(self.nuisance, ("lnc", *self._observables))
+        stated = self._stated(specification) | of_lensing | dict(held or {})
+        self.priors = {site: x for site, x in stated.items() if not isinstance(x, float | int)}
+        self._held = {site: x for site, x in stated.items() if isinstance(x, float | int)}
 
-        self._relations = [
-            Relation(name, self._generated[: self._generated.index(name)]) for name in self._observables
+        self._totals = {
+            relation.name: TotalCoordinates(relation, self._generated[: self._generated.index(relation.name)])
+            for relation in self._relations
+            if self._suits_total_coordinates(relation)
+        }
+        in_totals = {site for total in self._totals.values() for site in total.relation.stated}
+        self._transforms = {n: biject_to(p.support) for n, p in self.priors.items() if n not in in_totals}
+        self.coordinates = [*self._transforms, *(n for total in self._totals.values() for n in total.names)]
+
+        self.hidden = [
+            name for name in parameter_names(components) if self._mass_function and name not in _OF_REDSHIFT
         ]
-        self.priors = self._priors(specification, core)
-        of_relations = {site for relation in self._relations for site in relation.sites}
-        self._transforms = {n: biject_to(p.support) for n, p in self.priors.items() if n not in of_relations}
-        self.coordinates = [*self._transforms, *(name for r in self._relations for name in r.coordinates)]
+        values = self._at_arbitrary_sites()
+        constant = {name for name, x in values.items() if (x - x[0]).abs().max() < 1e-11}
+        shown = [name for name in values if name not in self.hidden]
+        self.fixed = {name: round(float(values[name][0]), 12) + 0.0 for name in shown if name in constant}
+        self.names = [name for name in shown if name not in constant]
 
-        self._regressed = ["lnc"] * bool(mass_function or self._relation) + list(self._observables)
-        self.names = [name for name in parameter_names(components) if name not in self.fixed]
-        for name in self._regressed:
-            covariates = [] if name == "lnc" and self._relation else ["lnM", *core[2:]]
-            self.names += [*(f"slope_{name}_{covariate}" for covariate in covariates), f"scatter_{name}"]
-        self.names += mixture.names(self._parts) + list(self.nuisance.free)
-
-    def _priors(self, specification: Specification, core: Sequence[str]) -> dict[str, dist.TorchDistribution]:
-        stated = specification.priors
-        of_core = {name: getattr(stated, name) for name in core}
-        priors = {f"mu_{name}": prior_of(dist.Normal, p.mu_mean, p.mu_sd) for name, p in of_core.items()}
-        for name, prior in of_core.items():
-            site = self._tau_lnc if name == "lnc" else f"tau_{name}"
-            priors[site] = prior_of(dist.Gamma, prior.tau_shape, prior.tau_rate)
-        shapes = {self._mass_on_concentration: stated.lkj_concentration}
+    def _stated(self, specification: Specification) -> Stated:
+        """The prior of each site, or the number that it is held at."""
+        tables = {name: getattr(specification.priors, name) for name in COMPONENTS if name in self._papers}
+        stated: Stated = {f"mu_{x}": prior_of(dist.Normal, p.mu_mean, p.mu_sd) for x, p in tables.items()}
+        stated |= {f"tau_{x}": prior_of(dist.Gamma, p.tau_shape, p.tau_rate) for x, p in tables.items()}
+        shape = specification.priors.lkj_concentration
+        if "lnc" in tables:
+            stated[self._mass_on_concentration] = lkj(shape)
         if self._evolves:
-            shapes |= dict.fromkeys(["rho_lnM_ln1pz", "rho_lnc_ln1pz"], stated.lkj_concentration + 0.5)
-        priors |= {site: prior_of(Correlation, shape) for site, shape in shapes.items()}
-        priors |= {site: prior_of(dist.Normal, *pair) for site, pair in mixture.priors(self._parts).items()}
-        priors |= {name: parameter.distribution() for name, parameter in self.nuisance.free.items()}
+            stated |= {f"rho_{name}_ln1pz": lkj(shape + 0.5) for name in tables if name != "ln1pz"}
+        if self._mass_function:  # it is this Gaussian, times a factor that joins each cluster's likelihood
+            config = specification.population
+            assert config.pivot_mass and config.pivot_width
+            stated |= {"mu_lnM": math.log(config.pivot_mass), "tau_lnM": config.pivot_width}
+            stated |= {"rho_lnM_ln1pz": 0.0}
+        stated |= {site: prior_of(dist.Normal, *pair) for site, pair in mixture.priors(self._parts).items()}
+        stated |= {name: parameter.distribution() for name, parameter in self.nuisance.free.items()}
         for relation in self._relations:
-            priors |= relation.priors(stated.observables[relation.name[2:]])
-        return {site: prior for site, prior in priors.items() if site not in self._held}
+            stated |= relation.stated
+        return stated
+
+    def _suits_total_coordinates(self, relation: Relation) -> bool:
+        all_free = all(site in self.priors for site in relation.stated)
+        all_partial = all(site.startswith("partial_") for site in relation.residual.sites[1:])
+        return relation.name != "lnc" and not self._mass_function and all_free and all_partial
+
+    def _at_arbitrary_sites(self) -> dict[str, Tensor]:
+        """Every parameter at a few unrelated values of the sites, which shows those that are constant."""
+        steps = torch.arange(3.0, dtype=torch.float64)
+        sites = {
+            site: prior.mean + prior.stddev.clamp(max=0.1) * (steps + k).sin() / 10
+            for k, (site, prior) in enumerate(self.priors.items())
+        }
+        return self._described(self._from_sites(sites))
 
     @property
     def size(self) -> int:
@@ -148,22 +174,22 @@ class Population:
         for (site, transform), column in zip(self._transforms.items(), u.unbind(1), strict=False):
             values[site] = transform(column)
             log_jacobian = log_jacobian + transform.log_abs_det_jacobian(column, values[site])
-        if self._relations:
+        if self._totals:
             mean, root = self._core(values)
-            blocks = u[:, len(self._transforms) :].split([len(r.coordinates) for r in self._relations], 1)
-            for relation, block in zip(self._relations, blocks, strict=True):
-                own, own_jacobian = relation.constrain(block, root)
-                values, log_jacobian = values | own, log_jacobian + own_jacobian
-                mean, root = relation.extend(mean, root, values)
-        return values, log_jacobian
+            sizes = [len(total.names) for total in self._totals.values()]
+            blocks = iter(u[:, len(self._transforms) :].split(sizes, 1))
+            for relation in self._relations:
+                if total := self._totals.get(relation.name):
+                    own, own_jacobian = total.constrain(next(blocks), mean, root)
+                    values, log_jacobian = values | own, log_jacobian + own_jacobian
+                mean, root = relation.extend(mean, root, self._with_held(values))
+        return {site: values[site] for site in self.priors}, log_jacobian
 
     def unconstrain(self, values: Values) -> Tensor:
         """The inverse of `constrain`."""
         blocks = [transform.inv(values[site])[:, None] for site, transform in self._transforms.items()]
-        mean, root = self._core(values)
-        for relation in self._relations:
-            blocks.append(relation.unconstrain(values, root))
-            mean, root = relation.extend(mean, root, values)
+        state = self._from_sites(values)
+        blocks += [total.unconstrain(*self._up_to(name, state)) for name, total in self._totals.items()]
         return torch.cat(blocks, 1)
 
     def log_prior(self, u: Tensor) -> Tensor:
@@ -179,7 +205,8 @@ class Population:
         """Roughly the prior's sd along each coordinate, (size,)."""
         widths = [
             self.nuisance.free[name].width if name in self.nuisance.free
-            else float(self.priors[name].stddev) if name.startswith(("mu_", "mixture_"))
+            else float(self.priors[name].stddev) if name in self.priors and name.startswith(_LINEAR)
+            else float(self.priors[f"norm_{name[3:]}"].stddev) if name.startswith("mu_")
             else 1.0
             for name in self.coordinates
         ]  # fmt: skip
@@ -189,27 +216,38 @@ class Population:
         """Coordinates drawn from the prior, with torch's generator."""
         return self.unconstrain({site: prior.sample((count,)) for site, prior in self.priors.items()})
 
-    def _core(self, values: Values) -> tuple[Tensor, Tensor]:
-        """The mean and root of the paper's components, in the order of ``_generated``."""
+    def _with_held(self, values: Values) -> dict[str, Tensor]:
         one = torch.ones_like(next(iter(values.values())))
-        site = {name: value * one for name, value in self._held.items()} | dict(values)
-        zero, partial = 0 * one, site[self._mass_on_concentration]
+        return {name: value * one for name, value in self._held.items()} | dict(values)
+
+    def _core(self, values: Values) -> tuple[Tensor, Tensor]:
+        """The mean and root of the components that have the paper's priors, in the order of ``_generated``."""
+        site = self._with_held(values)
+        zero = torch.zeros_like(site["mu_lnM"])
         # Each row is one component, as a sum over independent normals: for redshift, mass and concentration.
-        mass_z, c_z = (site[f"rho_{name}_ln1pz"] if self._evolves else zero for name in ("lnM", "lnc"))
-        rest_of_c = (1 - c_z**2).sqrt()
-        mass = torch.stack([mass_z, (1 - mass_z**2).sqrt(), zero], 1) * site["tau_lnM"][:, None]
-        c = torch.stack([c_z, rest_of_c * partial, rest_of_c * (1 - partial**2).sqrt()], 1)
-        c, mu_c = c * site[self._tau_lnc][:, None], site["mu_lnc"]
-        mu_z, tau_z = (site["mu_ln1pz"], site["tau_ln1pz"]) if self._evolves else (zero, zero)
-        redshift = torch.stack([tau_z, zero, zero], 1)
-        if relation := self._relation:
-            mu_c = relation.plane(site["mu_lnM"], mu_z)
-            c = c + relation.mass_slope * mass + relation.redshift_slope * redshift
-        kept = slice(0 if self._evolves else 1, None)
-        mean, root = torch.stack([mu_z, site["mu_lnM"], mu_c], 1), torch.stack([redshift, mass, c], 1)
-        return mean[:, kept], root[:, kept, kept]
+        rows = {"ln1pz": [site.get("tau_ln1pz", zero), zero, zero]}
+        mass_z = site["rho_lnM_ln1pz"] if self._evolves else zero
+        rows["lnM"] = [site["tau_lnM"] * x for x in (mass_z, (1 - mass_z**2).sqrt(), zero)]
+        if "lnc" in self._papers:
+            c_z, partial = site.get("rho_lnc_ln1pz", zero), site[self._mass_on_concentration]
+            rest = (1 - c_z**2).sqrt()
+            rows["lnc"] = [site["tau_lnc"] * x for x in (c_z, rest * partial, rest * (1 - partial**2).sqrt())]
+        root = torch.stack([torch.stack(rows[name], 1) for name in self._papers], 1)
+        first = 0 if self._evolves else 1
+        mean = torch.stack([site[f"mu_{name}"] for name in self._papers], 1)
+        return mean, root[:, :, first : first + len(self._papers)]
+
+    def _up_to(self, name: str, state: _State) -> tuple[Tensor, Tensor]:
+        """The mean and root of one component and those before it."""
+        size = self._generated.index(name) + 1
+        return state.mean[:, :size], state.root[:, :size, :size]
+
+    def _shared(self, values: Values) -> dict[str, Tensor]:
+        values = self._with_held(values)
+        return {name: values[name] for name in (*self.nuisance.free, *self._lensing_residual.sites)}
 
     def _from_sites(self, values: Values) -> _State:
+        values = self._with_held(values)
         mean, root = self._core(values)
         for relation in self._relations:
             mean, root = relation.extend(mean, root, values)
@@ -217,45 +255,67 @@ class Population:
         if self._parts > 1:
             sites = torch.stack([values[site] for site in mixture.priors(self._parts)], 1)
             shape = Mixture.of(sites, root[:, mass, mass])
-        return _State(mean, root, shape, {name: values[name] for name in self.nuisance.free})
+        return _State(mean, root, shape, self._shared(values))
 
     def _from_reported(self, values: Values) -> _State:
+        """From the relations where they are given, and otherwise from mu, tau and rho."""
         one = torch.ones_like(next(iter(values.values())))
-        values = {name: value * one for name, value in self.fixed.items()} | dict(values)
-        order = self._generated
+        values = self._with_held({name: value * one for name, value in self.fixed.items()} | dict(values))
+        relations = self._relations if all(name in values for name in self.defining_names) else []
+        order = self._generated[: len(self._generated) - len(relations)]
         mean, tau = (torch.stack([values[f"{kind}_{name}"] for name in order], 1) for kind in ("mu", "tau"))
         rho = [[values.get(f"rho_{a}_{b}", values.get(f"rho_{b}_{a}", one)) for a in order] for b in order]
         lower, failed = torch.linalg.cholesky_ex(torch.stack([torch.stack(row, 1) for row in rho], 1))
         possible = (failed == 0) & (tau >= 0).all(1)
-        root = tau[:, :, None] * lower.where(possible[:, None, None], torch.nan)
+        root = tau[:, :, None] * lower
+        for relation in relations:
+            plain = Residual(tuple(site.removeprefix("partial_") for site in relation.residual.sites))
+            mean, root = relation._replace(residual=plain).extend(mean, root, values)
+            possible &= values[f"scatter_{relation.name}"] >= 0
         shape = Mixture.from_reported(values, self._parts) if self._parts > 1 else None
-        return _State(mean, root, shape, {name: values[name] for name in self.nuisance.free})
+        return _State(mean, root.where(possible[:, None, None], torch.nan), shape, self._shared(values))
 
     @property
     def defining_names(self) -> list[str]:
         """The reported parameters that `draws_of_reported` reads. The others follow from them."""
-        return [name for name in self.names if not name.startswith(("slope_", "scatter_"))]
+        following = set(parameter_names(self.components))
+        following -= set(parameter_names([name for name in self.components if name in self._papers]))
+        return [name for name in self.names if name not in following]
 
-    def reported(self, values: Values) -> dict[str, Tensor]:
-        """The reported parameters at some values of the sites."""
-        state, order = self._from_sites(values), [self._generated.index(name) for name in self.components]
+    def sites_of_reported(self, values: Values) -> dict[str, Tensor]:
+        """The value of each site but a mixture's, at some reported parameters."""
+        state = self._from_reported(values)
+        sites = self._described(state)
+        if self._evolves and "lnc" in self._papers:
+            on_mass, own = state.root[:, 2, 1], state.root[:, 2, 2]
+            sites[_PARTIAL] = on_mass / on_mass.hypot(own)
+        for relation in self._relations:
+            sites |= relation.values(*self._up_to(relation.name, state))
+        return {site: sites[site] for site in self.priors if not site.startswith("mixture_")}
+
+    def _described(self, state: _State) -> dict[str, Tensor]:
+        """Every parameter, fixed and hidden ones too, in the order in which they are shown."""
+        result, correlations = {}, {}
+        for relation in self._relations:
+            name, plain = relation.name, [site.removeprefix("partial_") for site in relation.residual.sites]
+            own = relation._replace(residual=Residual(tuple(plain))).values(*self._up_to(name, state))
+            slopes = [f"slope_{name}_{covariate}" for covariate in reversed(self._covariates)]
+            result |= {site: own[site] for site in (f"norm_{name}", *slopes, f"scatter_{name}")}
+            correlations |= {site: own[site] for site in plain}
+        result |= correlations
+
+        order = [self._generated.index(name) for name in self.components]
         covariance = state.root[:, order] @ state.root[:, order].mT
         tau = covariance.diagonal(0, 1, 2).sqrt()
-        pairs = combinations(range(len(order)), 2)
-        rho = [covariance[:, i, j] / (tau[:, i] * tau[:, j]) for i, j in pairs]
+        rho = [covariance[:, i, j] / (tau[:, i] * tau[:, j]) for i, j in combinations(range(len(order)), 2)]
         columns = [*state.mean[:, order].unbind(1), *tau.unbind(1), *rho]
-        result = dict(zip(parameter_names(self.components), columns, strict=True)) | dict(state.nuisance)
-        if self._regressed:
-            covariates = [0, 2][: 1 + self._evolves]  # mass and redshift
-            slopes, variance = regress(covariance, covariates)
-            for name in self._regressed:
-                i = self.components.index(name)
-                result[f"scatter_{name}"] = variance[:, i].sqrt()
-                result |= {
-                    f"slope_{name}_{self.components[j]}": slopes[:, k, i] for k, j in enumerate(covariates)
-                }
-        result |= state.mixture.reported() if state.mixture else {}
-        return {name: result[name] for name in self.names}
+        result |= dict(zip(parameter_names(self.components), columns, strict=True))
+        return result | (state.mixture.reported() if state.mixture else {}) | dict(state.nuisance)
+
+    def reported(self, values: Values, names: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """The reported parameters at some values of the sites; or any others, such as the `hidden` ones."""
+        result = self._described(self._from_sites(values))
+        return {name: result[name] for name in (self.names if names is None else names)}
 
     def parameters(self, u: Tensor) -> Tensor:
         """The reported parameters at coordinates (..., size), in the order of ``names`` on the last axis."""
@@ -286,17 +346,19 @@ class Population:
         row = dict(zip(self._generated, rows, strict=True))
 
         variables, lensing_mass = {}, row["lnM"]
+        order = self._gaussian_first
         if self.nuisance.acting("lensing_mass"):
             row = {name: pad(value, (0, 0, 0, 0, 0, 1)) for name, value in row.items()}  # one more normal
-            variables[HALO_MASS], lensing_mass = row["lnM"], self._lensing_mass(row, state.nuisance)
-        variables |= {name: row[name] for name in self._observables}
+            lensing_mass = self._lensing_mass(row, state)
+            order = (*order, HALO_MASS) if self._mass_function else (HALO_MASS, *order)
+        variables |= {name: row[name] for name in order}
         variables |= {LENSING_MASS: lensing_mass, SIZE: lensing_mass / 3 - row["lnc"]}
         variables |= {REDSHIFT: row["ln1pz"]} if self._evolves else {}
         table = torch.stack(list(variables.values()))
         parts = Gaussian.from_loadings(tuple(variables), table[:, 0], table[:, 1:])
         return PopulationDraws(parts, log_weights, self.nuisance.on_profiles(state.nuisance, len(state.mean)))
 
-    def _lensing_mass(self, row: Values, nuisance: Values) -> Tensor:
+    def _lensing_mass(self, row: Values, state: _State) -> Tensor:
         """The row of ln(lensing mass): ln M, plus each effect's linear function of ln M and z, and noise."""
         ln_mass = row["lnM"]
         # The function is read off at three points: the origin, and one step along each argument.
@@ -305,11 +367,52 @@ class Population:
         mean, variance = ln_mass.new_zeros(3, 1), ln_mass.new_zeros(3, 1)
         for effect in self.nuisance.acting("lensing_mass"):
             moments = effect.lensing_mass(
-                at_mass, at_redshift, self.nuisance.for_population(effect, nuisance)
+                at_mass, at_redshift, self.nuisance.for_population(effect, state.nuisance)
             )
             assert moments is not None
             mean, variance = mean + moments[0], variance + moments[1] ** 2
         intercept, mass_slope, redshift_slope = mean[0], mean[1] - mean[0], mean[2] - mean[0]
         result = (1 + mass_slope) * ln_mass + (redshift_slope * row["ln1pz"] if self._evolves else 0)
-        scatter = (variance[0] + 1e-300).sqrt().expand_as(result[-1])
-        return torch.cat([result[:1] + intercept, result[1:-1], scatter[None]])
+        count = len(self._covariates)
+        direction = result.new_ones(1, 1)
+        if self._lensing_residual.sites:
+            direction = self._lensing_residual.direction(state.root[:, count:, count:], state.nuisance)
+        noise = (variance[0] + 1e-300).sqrt() * direction.T
+        noise = pad(noise, (0, 0, len(result) - len(noise), 0))[:, None]
+        return torch.cat([result[:1] + intercept, result[1:]]) + noise
+
+
+def _relations(
+    specification: Specification, covariates: Sequence[str], observables: Sequence[str]
+) -> list[Relation]:
+    """Those of a resolved specification: the concentration's, if it has one, and then each observable's."""
+    relations, config = [], specification.concentration
+    if config is not None:
+        if held := published(specification, len(covariates) > 1, "cpu")[1]:
+            config = replace(
+                config,
+                ln_normalisation=held.ln_c,
+                mass_slope=held.mass_slope,
+                redshift_slope=held.redshift_slope,
+                pivot_mass=specification.population.pivot_mass,
+                pivot_redshift=specification.population.pivot_redshift,
+            )
+        relations.append(Relation.of("lnc", config, covariates, {}, 0.0))
+    tables, earlier = specification.observables, ["c"]
+    lkj_shape = specification.priors.residual_lkj_concentration + (len(observables) - 1) / 2
+    for name in (component.removeprefix("ln") for component in observables):
+        stated = {
+            other: table.correlation[name] for other, table in tables.items() if name in table.correlation
+        }
+        correlations = {f"ln{other}": (stated | tables[name].correlation).get(other) for other in earlier}
+        relations.append(Relation.of(f"ln{name}", tables[name], covariates, correlations, lkj_shape))
+        earlier.append(name)
+    return relations
+
+
+def _lensing_residual(nuisance: NuisanceParameters, others: Sequence[str]) -> tuple[Residual, Stated]:
+    """The lensing mass's residual. It has no correlation with another unless an effect states one."""
+    given = {name: x for effect in nuisance.effects for name, x in effect.lensing_mass_correlation().items()}
+    names = [other.removeprefix("ln") for other in others] if given else []
+    stated = {f"lensing_mass_correlation_{name}": correlation_prior(given.get(name, 0.0)) for name in names}
+    return Residual(tuple(stated)), stated

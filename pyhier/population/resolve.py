@@ -18,15 +18,32 @@ from pyhier.likelihood.effects import LargeScaleStructure, effects_from
 from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.likelihood.shear import ShearLikelihood
-from pyhier.population.measurements import ln_thresholds
+from pyhier.population.cut import ln_thresholds
+from pyhier.population.measurements import rough_logarithms
 from pyhier.population.published import published
-from pyhier.specification import ObservablePrior, PopulationConfig, Priors, Specification
+from pyhier.specification import (
+    ObservableConfig,
+    OpenPrior,
+    PopulationConfig,
+    Prior,
+    RelationConfig,
+    Specification,
+    check_correlation,
+)
 
 if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
 S = TypeVar("S", bound=Specification)
-_MOST_OBSERVABLES, _MOST_ON_PROFILE = 12, 16
+R = TypeVar("R", bound=RelationConfig)
+_MOST_OBSERVABLES, _MOST_NOT_GAUSSIAN, _MOST_ON_PROFILE = 12, 3, 16
+# Default priors. The scatter's is the paper's, Gamma(2, rate 3).
+_OBSERVABLE = {
+    "mass_slope": Prior(0.0, 2.0),
+    "redshift_slope": Prior(0.0, 3.0),
+    "scatter": Prior(2 / 3, 2**0.5 / 3),
+}
+_CONCENTRATION = {"mass_slope": Prior(0.0, 0.3), "redshift_slope": Prior(0.0, 1.0)}
 
 
 def _check_selection(catalog: "Catalog", specification: Specification) -> None:
@@ -42,10 +59,17 @@ def _check_selection(catalog: "Catalog", specification: Specification) -> None:
         raise InputError(
             f"the selection is on {name}, which is not an observable of this fit: add --observable {name}"
         )
-    values = catalog.observed[:, catalog.observables.index(name)]
+    values, own = catalog.column("measured", name), catalog.column("threshold", name)
     if np.isnan(values).any():
         raise InputError(f"the selection needs a {name} for {listing(catalog.ids[np.isnan(values)], 5)}")
-    above = values - ln_thresholds(catalog, selection)
+    if selection.threshold is None and np.isnan(own).any():
+        raise InputError(
+            f"the selection needs a threshold, or a column {name}_threshold with a value for "
+            f"{listing(catalog.ids[np.isnan(own)], 5)}"
+        )
+    if selection.threshold is not None and not np.isnan(own).all():
+        raise InputError(f"there is both a threshold in [selection] and a column {name}_threshold; keep one")
+    above = np.log(values.clip(min=1e-300)) - ln_thresholds(catalog, selection)
     if (below := above < -1e-3 - 6 * selection.width).any():
         raise InputError(
             f"{name} is below the selection's threshold for {listing(catalog.ids[below], 5)}. "
@@ -72,10 +96,6 @@ def _check_effects(catalog: "Catalog", specification: Specification, with_redshi
             "the catalogue has a boost column, so effects.boost would count it twice; remove one"
         )
     hidden = any(effect.does("lensing_mass") for effect in effects)
-    if hidden and specification.population.shape == "mass_function":
-        raise InputError(
-            'effects.lensing_mass cannot be combined with a mass function; use shape = "mixture"'
-        )
     evolves = hidden or specification.selection or specification.population.needs_pivot
     if evolves and not with_redshift and np.ptp(catalog.z_lens) > 0.01:
         raise InputError(
@@ -105,23 +125,112 @@ def _with_spectrum(effects: dict) -> dict:
     }
 
 
-def _with_observables(catalog: "Catalog", priors: Priors) -> Priors:
-    if len(catalog.observables) > _MOST_OBSERVABLES:
+def _check_relations(catalog: "Catalog", specification: Specification) -> None:
+    names = catalog.observables
+    if len(names) > _MOST_OBSERVABLES:
+        raise InputError(f"there are {len(names)} observables, and the limit is {_MOST_OBSERVABLES}")
+    for name, table in specification.observables.items():
+        if name not in names:
+            raise InputError(
+                f"the config has a table for {name}, which is not an observable: add --observable {name}"
+            )
+        for other, value in table.correlation.items():
+            where = f"observables.{name}.correlation.{other}"
+            check_correlation(value, where)
+            if other == name or other not in ("c", *names):
+                raise InputError(f"{where}: name c or another observable")
+            if name in specification.observables.get(other, ObservableConfig()).correlation:
+                raise InputError(f"{where} is also stated in [observables.{other}]; keep one")
+    for effect in effects_from(specification.effects):
+        for other in effect.lensing_mass_correlation():
+            if other not in ("c", *names):
+                raise InputError(
+                    f"effects.{effect.name}.correlation names {other}, which is not c or an observable"
+                )
+    held, table = specification.population.concentration, specification.concentration
+    if held != "free" and table is not None and table != RelationConfig(scatter=table.scatter):
         raise InputError(
-            f"there are {len(catalog.observables)} observables, and the limit is {_MOST_OBSERVABLES}"
+            f"the concentration is held at {held}, so [concentration] can state only its scatter"
         )
-    if unknown := sorted(set(priors.observables) - set(catalog.observables)):
-        raise InputError(
-            f"there is a prior for {unknown[0]}, which is not an observable: add --observable {unknown[0]}"
-        )
-    filled = {}
-    for name, values in zip(
-        catalog.observables, () if catalog.observed is None else catalog.observed.T, strict=True
+
+
+def _has_limits(catalog: "Catalog", name: str) -> bool:
+    return not np.isnan([catalog.column(side, name) for side in ("upper", "lower")]).all()
+
+
+def check_measurements(catalog: "Catalog", specification: Specification) -> None:
+    """Refuse measurements that a resolved specification's noise could not have made."""
+    assert (catalog.observed_covariance is None) == (not catalog.observables)
+    for j, name in enumerate(catalog.observables):
+        table, error = specification.observables[name], catalog.column("measured_err", name)
+        values = np.array([catalog.column(field, name) for field in ("measured", "upper", "lower")])
+        if _has_limits(catalog, name) and not table.limits:
+            raise InputError(f"{name} has limits here, but had none in the fit")
+        if not len(rough_logarithms(catalog, j)) and not np.isnan(values).all():
+            raise InputError(f"{name} has no positive value, so nothing sets its scale")
+        impossible = {"lognormal": values <= 0, "poisson": (values < 0) & (error == 0)}.get(table.noise)
+        if impossible is not None and impossible.any():
+            raise InputError(
+                f"{table.noise} noise cannot give the {name} of {listing(catalog.ids[impossible.any(0)], 5)}. "
+                f'If its errors are in linear units, set noise = "normal" in [observables.{name}]'
+            )
+        others = np.delete(catalog.observed_covariance[:, j], j, 1)  # type: ignore[index]
+        if table.noise != "lognormal" and np.nan_to_num(others).any():
+            raise InputError(f"{name} has {table.noise} noise, which cannot be correlated with another's")
+    if (
+        len(special := [x for x, table in specification.observables.items() if not table.is_gaussian])
+        > _MOST_NOT_GAUSSIAN
     ):
-        prior = priors.observables.get(name, ObservablePrior())
-        mean = float(np.nanmean(values)) if prior.mu_mean is None else prior.mu_mean
-        filled[name] = replace(prior, mu_mean=mean, mu_sd=prior.mu_sd or 1 + 2 * float(np.nanstd(values)))
-    return replace(priors, observables=filled)
+        raise InputError(
+            f"{listing(special)} have limits or noise that is not lognormal; a fit takes {_MOST_NOT_GAUSSIAN} such"
+        )
+
+
+def _filled(table: R, population: PopulationConfig, normalisation: OpenPrior, **defaults: Prior) -> R:
+    """A relation's table, with defaults for all that it leaves out."""
+    pivots = {"pivot_mass": population.pivot_mass, "pivot_redshift": population.pivot_redshift}
+    table = replace(
+        table, **{key: x for key, x in (defaults | pivots).items() if getattr(table, key) is None}
+    )
+    stated = OpenPrior() if table.ln_normalisation is None else table.ln_normalisation
+    if isinstance(stated, OpenPrior):
+        stated = OpenPrior(
+            normalisation.mean if stated.mean is None else stated.mean, stated.sd or normalisation.sd
+        )
+    return replace(table, ln_normalisation=stated)
+
+
+def _away_from_sample(table: RelationConfig, population: PopulationConfig) -> float:
+    """How far a relation's pivots lie from the sample's, in ln M plus ln(1+z)."""
+    assert population.pivot_mass and population.pivot_redshift is not None
+    redshift = population.pivot_redshift if table.pivot_redshift is None else table.pivot_redshift
+    by_mass = math.log((table.pivot_mass or population.pivot_mass) / population.pivot_mass)
+    return abs(by_mass) + abs(math.log((1 + redshift) / (1 + population.pivot_redshift)))
+
+
+def with_relations(catalog: "Catalog", specification: S) -> S:
+    """A specification that has its pivots, with every number or prior of every relation."""
+    population, observables = specification.population, {}
+    for j, name in enumerate(catalog.observables):
+        table, values = specification.observables.get(name, ObservableConfig()), rough_logarithms(catalog, j)
+        table, values = (
+            replace(table, limits=_has_limits(catalog, name)),
+            values if len(values) else np.zeros(1),
+        )
+        # By default the normalisation follows the catalogue, so that the unit does not matter.
+        width = 1 + 2 * float(values.std()) + 2 * _away_from_sample(table, population)
+        observables[name] = _filled(table, population, OpenPrior(float(values.mean()), width), **_OBSERVABLE)
+
+    concentration, papers = specification.concentration, specification.priors.lnc
+    scatter = Prior(papers.tau_shape / papers.tau_rate, papers.tau_shape**0.5 / papers.tau_rate)
+    if population.concentration != "free":
+        stated = None if concentration is None else concentration.scatter
+        concentration = RelationConfig(scatter=scatter if stated is None else stated)
+    elif concentration is not None or population.shape == "mass_function":
+        normalisation = OpenPrior(papers.mu_mean, papers.mu_sd)
+        table = concentration or RelationConfig()
+        concentration = _filled(table, population, normalisation, scatter=scatter, **_CONCENTRATION)
+    return replace(specification, observables=observables, concentration=concentration)
 
 
 def _rough_masses(catalog: "Catalog", specification: Specification) -> tuple[float, float]:
@@ -141,12 +250,11 @@ def _rough_masses(catalog: "Catalog", specification: Specification) -> tuple[flo
 
 def _with_pivot(catalog: "Catalog", specification: Specification, with_redshift: bool) -> PopulationConfig:
     config = specification.population
+    needed = config.needs_pivot or bool(catalog.observables) or specification.concentration is not None
     # Without a redshift component, the effects are evaluated at this one: it must be the catalogue's.
-    if (config.pivot_redshift is None and config.needs_pivot) or (
-        specification.effects and not with_redshift
-    ):
+    if (config.pivot_redshift is None and needed) or (specification.effects and not with_redshift):
         config = replace(config, pivot_redshift=float(f"{np.expm1(np.log1p(catalog.z_lens).mean()):.4g}"))
-    if config.needs_pivot and not (config.pivot_mass and config.pivot_width):
+    if needed and not (config.pivot_mass and config.pivot_width):
         mean, sd = _rough_masses(catalog, specification)
         mass = config.pivot_mass or float(f"{math.exp(mean):.2g}")
         config = replace(config, pivot_mass=mass, pivot_width=config.pivot_width or round(sd, 1))
@@ -162,7 +270,7 @@ def resolve_model(catalog: "Catalog", specification: S, with_redshift: bool) -> 
         If the model is impossible, or does not suit the catalogue.
     """
     profile_from(specification.model.profile)
-    priors = _with_observables(catalog, specification.priors)
+    _check_relations(catalog, specification)
     for name in (kind + definition for definition in specification.model.also_report for kind in "Mc"):
         if name in catalog.observables:
             raise InputError(
@@ -172,9 +280,9 @@ def resolve_model(catalog: "Catalog", specification: S, with_redshift: bool) -> 
     _check_selection(catalog, specification)
     _check_effects(catalog, specification, with_redshift)
     population = _with_pivot(catalog, specification, with_redshift)
-    result = replace(
-        specification, priors=priors, population=population, effects=_with_spectrum(specification.effects)
-    )
+    result = replace(specification, population=population, effects=_with_spectrum(specification.effects))
+    result = with_relations(catalog, result)
+    check_measurements(catalog, result)
     published(result, with_redshift, "cpu")
     for effect in effects_from(result.effects):
         if effect.does("covariance"):

@@ -9,18 +9,19 @@ treatment of its own. For a Gaussian population it is one Phi. Under a mass func
     P_i = Int dn/dlnM (M, z_i) Phi((ln M - ln M_cut) / width) dlnM,
 
 where M_cut is the mass whose mean observable is the threshold, and width is the blur and scatter in ln M.
+Noise that is not lognormal makes it a sum of such terms: see `Cut.on_true_value`.
 """
 
 import math
-from functools import cache
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pyhier.population.draws import LENSING_MASS, REDSHIFT, PopulationDraws
+from pyhier.population.cut import Cut, legendre
+from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, PopulationDraws
 from pyhier.population.gaussian import Gaussian
-from pyhier.population.measurements import Cut, Measurements
+from pyhier.population.measurements import Measurements
 from pyhier.population.published import LN_MASS_RANGE, MassFunction
 from pyhier.runtime.chunks import in_chunks
 
@@ -28,15 +29,10 @@ MASS_NODES = 48
 
 
 def describe_clusters(measurements: Measurements, cut: Cut) -> Tensor:
-    """All that P_i depends on, (4, n): ln(1+z) and its error, the threshold and the blur."""
-    return torch.stack([measurements.ln1pz, measurements.ln1pz_error, cut.ln_threshold, cut.blur])
-
-
-@cache
-def _legendre(count: int, device: torch.device) -> Tensor:
-    """Gauss-Legendre nodes on (0, 1) and their weights, (2, count, 1, 1, 1)."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
-    return torch.tensor(np.stack([(nodes + 1) / 2, weights / 2]), device=device).view(2, -1, 1, 1, 1)
+    """All that P_i depends on, (5, n): ln(1+z) and its error, and the cut's threshold, error and depth."""
+    return torch.stack(
+        [measurements.ln1pz, measurements.ln1pz_error, cut.ln_threshold, cut.error, cut.ln_depth]
+    )
 
 
 def _under_mass_function(
@@ -58,7 +54,7 @@ def _under_mass_function(
         if shared:
             centre, width = centre.mean(-1, keepdim=True), width.amin(-1, keepdim=True)
         start, stop = (((end - centre) / (2 * width)).asinh() for end in (low, high))
-        nodes, weights = _legendre(count, centre.device)
+        nodes, weights = legendre(count, centre.device).view(2, -1, 1, 1, 1)
         t = start + (stop - start) * nodes
         from_pivot = centre - pivot.ln_mass + 2 * width * t.sinh()
         log_weights = (
@@ -75,19 +71,37 @@ def _under_mass_function(
     return (log_weights.exp() * torch.special.erfc(distance / -math.sqrt(2))).sum(0).log() - math.log(2)
 
 
+class SimpleCuts(NamedTuple):
+    """The cuts of n clusters, each as a sum of T terms of the form above. The tensors are (T, n)."""
+
+    observable: str
+    ln1pz: Tensor
+    ln1pz_error: Tensor
+    threshold: Tensor
+    blur: Tensor
+    log_weight: Tensor
+
+    @classmethod
+    def of(cls, cut: Cut, clusters: Tensor, nodes: int = MASS_NODES) -> "SimpleCuts":
+        """For clusters as `describe_clusters` gives them."""
+        ln1pz, ln1pz_error, threshold, error, ln_depth = clusters
+        edges, log_weights, blur = cut.on_true_value(threshold, error, nodes // 2)
+        return cls(
+            cut.observable, *torch.broadcast_tensors(ln1pz, ln1pz_error, edges - ln_depth, blur, log_weights)
+        )
+
+
 def log_selection(
-    draws: PopulationDraws,
-    clusters: Tensor,
-    observable: str,
-    mass_function: MassFunction | None,
-    mass_nodes: int = MASS_NODES,
+    draws: PopulationDraws, cuts: SimpleCuts, mass_function: MassFunction | None, mass_nodes: int = MASS_NODES
 ) -> Tensor:
-    """ln P_i, (n, S), for clusters as `describe_clusters` gives them."""
+    """ln P_i, (n, S)."""
     parts: Gaussian = draws.parts.map(lambda field: field.unsqueeze(-2))  # a batch of (K, 1, S)
-    covariance, place = parts.covariance, parts.names.index
+    covariance, place, observable = parts.covariance, parts.names.index, cuts.observable
+    mass = HALO_MASS if HALO_MASS in parts.names else LENSING_MASS
+    terms = torch.stack(cuts[1:5]).flatten(1)
 
     def work(rows: slice) -> Tensor:
-        ln1pz, error, threshold, blur = clusters[:, rows, None]
+        ln1pz, error, threshold, blur = terms[:, rows, None]
 
         def given_redshift(a: str, b: str) -> tuple[Tensor, Tensor]:
             """The mean of a, and its covariance with b."""
@@ -102,12 +116,13 @@ def log_selection(
         if mass_function is None:
             values = torch.special.log_ndtr((mean - threshold) * (variance + blur**2).rsqrt())
         else:  # the Gaussian's mass has the pivot's width, at every redshift
-            tilt = parts.mean_of(LENSING_MASS) - mass_function.pivot.ln_mass
-            slope = given_redshift(observable, LENSING_MASS)[1] / mass_function.pivot.width**2
+            tilt = parts.mean_of(mass) - mass_function.pivot.ln_mass
+            slope = given_redshift(observable, mass)[1] / mass_function.pivot.width**2
             sd = ((variance - (slope * mass_function.pivot.width) ** 2).clamp(min=0) + blur**2).sqrt()
             margin = mean - slope * tilt - threshold
             values = _under_mass_function(mass_function, ln1pz, margin, slope, sd, tilt, mass_nodes)
         return (values + draws.log_weights[:, None]).logsumexp(0)
 
     cost = draws.log_weights.numel() * (mass_nodes if mass_function else 1) * 4
-    return in_chunks(work, clusters.shape[1], cost, clusters.device)
+    values = in_chunks(work, terms.shape[1], cost, terms.device).unflatten(0, cuts.log_weight.shape)
+    return (values + cuts.log_weight[..., None]).logsumexp(0)

@@ -14,7 +14,7 @@ from pyhier import __version__
 from pyhier.analysis.predictive import LEVEL, PredictiveCheck
 from pyhier.atomic import write_bytes
 from pyhier.inference.posterior import Posterior
-from pyhier.likelihood.effects import Prior, effects_from
+from pyhier.likelihood.effects import effects_from
 from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.report import words
 from pyhier.report.figures import style
@@ -23,6 +23,7 @@ from pyhier.report.figures.fit import MOST_PROFILES, WORST_PROFILES
 from pyhier.report.figures.lines import MOST_POINTS, fitted_relation
 from pyhier.report.figures.parameters import MOST_PARAMETERS
 from pyhier.report.gallery import Gallery, draw_all, save_pdfs
+from pyhier.specification import Prior
 
 _MOST_ROWS, _WORST_ROWS = 200, 20  # a larger catalogue's table has only its worst-fitting clusters
 _CHECKS = {

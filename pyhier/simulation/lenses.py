@@ -135,7 +135,11 @@ def draw_lenses(
         return any(effect.does(method) for effect in nuisance.effects)
 
     clusters = {}
-    specification = Specification(cosmology=cosmology, model=model, effects=specification.effects)
+    effects = {
+        name: {k: v for k, v in table.items() if k != "correlation"}
+        for name, table in specification.effects.items()
+    }
+    specification = Specification(cosmology=cosmology, model=model, effects=effects)
     specification = resolve_model(catalog, specification, with_redshift=True)
     nuisance = NuisanceParameters(
         effects_from(specification.effects), catalog.surveys

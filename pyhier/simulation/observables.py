@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def of(cls, model: Survey, specification: Specification, catalog: Catalog) -> "Cut | None":
-        from pyhier.population.measurements import ln_thresholds
+        from pyhier.population.cut import ln_thresholds
 
         if (selection := specification.selection) is None:
             return None

@@ -11,7 +11,7 @@ from scipy.special import log_ndtr
 from pyhier.analysis.predictive import sample_rows
 from pyhier.inference.posterior import Posterior
 from pyhier.population import mixture
-from pyhier.population.measurements import Cut
+from pyhier.population.cut import Cut
 from pyhier.population.published import published
 from pyhier.report.figures import style
 from pyhier.report.figures.lines import fitted_relation, thinned

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from pyhier.analysis.relations import PUBLISHED, published_concentration
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
-from pyhier.population.measurements import ln_thresholds
+from pyhier.population.cut import ln_thresholds
 from pyhier.report.figures import lines, style
 
 _LINES = ((style.RED, "--"), (style.GREEN, "-."), (style.PURPLE, ":"))
