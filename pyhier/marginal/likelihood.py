@@ -41,11 +41,12 @@ from pyhier.runtime.processes import ProcessGroup
 #   what that does to the posterior, as part of its quadrature error.
 # - "traceable": nothing; a draw that "sampling" would hand over gets a NaN. No step then depends on the
 #   numbers, so the function can be compiled.
-# - "rough": only draws of which most clusters are out of range. This serves to fit a proposal.
+# - "rough": only draws that have more than a few clusters out of range. This serves to fit a proposal.
 Mode = Literal["exact", "sampling", "traceable", "rough"]
 
 # Refinement may cost this many ns, about ten minutes, plus so many passes over the clusters.
 BUDGET, _BUDGET_PASSES = 6e11, 300
+_FEW = 0.05  # of the clusters
 _WIDEST = 1.3  # no probe may be more times wider than the series' reference; it diverges at sqrt(2)
 
 
@@ -137,7 +138,7 @@ class MarginalLikelihood:
             elif tile.outside is not None and tile.outside.any():
                 places, pairs = self._workspace.beyond(tile)
                 baseline = total.new_zeros(len(tile.rows)) if tile.baseline is None else tile.baseline
-                beyond.append((values.detach()[places].double(), baseline[places[0]], *pairs))
+                beyond.append((values[places].double(), baseline[places[0]], *pairs))
                 values = values.masked_fill(tile.outside, 0)
             sums = values.sum(0).double() + (0 if tile.baseline is None else tile.baseline.sum())
             total = total.index_add(0, positions[tile.draws], sums)
@@ -145,7 +146,7 @@ class MarginalLikelihood:
                 doubt = doubt.index_add(0, positions[tile.draws], tile.doubt.double())
         cached, baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
         pairs = direct.Pairs(*columns)
-        estimate = total.detach().index_add(0, pairs.draw, cached)
+        estimate = total.index_add(0, pairs.draw, cached).detach()
         allowed = allowed_doubt((self._peak - estimate).abs())
         doubtful = doubt > (allowed if mode == "exact" else allowed.clamp(min=SAMPLING_DOUBT))
         return Reading(draws, total, estimate, doubtful, pairs, cached, baseline)
@@ -181,10 +182,10 @@ class MarginalLikelihood:
             return (reading.in_range + torch.where(reading.doubtful, torch.nan, 0.0)).cpu()
         if mode != "rough":
             return self.hand_over(reading, torch.ones_like(reading.doubtful))
-        mostly_outside = 2 * reading.pairs.draw.bincount(minlength=draws.size) > len(self.clusters)
+        far = reading.pairs.draw.bincount(minlength=draws.size) > _FEW * len(self.clusters)
         # The coarsest rule serves for so far a draw.
         pairs = reading.pairs._replace(level=reading.pairs.level.clamp(max=FIRST_LEVEL))
-        return self.hand_over(reading._replace(pairs=pairs), mostly_outside | ~reading.estimate.isfinite())
+        return self.hand_over(reading._replace(pairs=pairs), far | ~reading.estimate.isfinite())
 
     @torch.no_grad()
     def of_clusters(self, draws: PopulationDraws) -> Tensor:

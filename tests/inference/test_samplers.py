@@ -1,6 +1,5 @@
 """The guide, importance sampling and NUTS, on densities whose answers are known."""
 
-from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -40,12 +39,18 @@ class Density(Model):
     population = POPULATION
 
     def __init__(self, log_density, size):
-        self.log_density, self.sites = log_density, [f"x{i}" for i in range(size)]
+        self.function, self.sites = log_density, [f"x{i}" for i in range(size)]
+
+    def log_density(self, x, mode="exact"):
+        return self.function(x)
+
+    def weigh(self, x, log_proposal):
+        return self.function(x), self.function(x) - log_proposal, torch.full_like(log_proposal, 5000)
 
     def constrain(self, x):
         return dict(zip(self.sites, x.unbind(1), strict=True)), x.new_zeros(len(x))
 
-    def condition_on_data(self):
+    def condition_on_data(self, mode="exact"):
         values = {site: pyro.sample(site, dist.Normal(0.0, 1.0).mask(False)) for site in self.sites}
         pyro.factor("data", self.log_density(torch.stack(list(values.values()), 1)))
         return values
@@ -179,7 +184,6 @@ def test_herded_draws_have_the_moments_of_all():
 
 def test_importance_sampling_corrects_a_poor_guide_and_knows_its_own_error():
     model, pulls = Density(POPULATION.log_prior, 9), []
-    model.marginal = SimpleNamespace(draw_cost=lambda: 5000)
     for seed in range(6):
         sampling = _Sampling(model, ROUGH, RunContext(seed))
         estimates = sampling.run(5000).estimates
