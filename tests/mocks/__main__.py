@@ -8,18 +8,21 @@ import pyarrow as pa
 import tomli_w
 from pyarrow import parquet
 
-from . import POPULATIONS, population, systematics
+from . import POPULATIONS, population, survey_model, systematics
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("case", help="an effect, all, or a population")
+parser.add_argument("case", help="an effect, all, a population, or survey_model")
 parser.add_argument("n", type=int)
 parser.add_argument("--out", type=Path, required=True)
+parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 options.out.mkdir(parents=True)
-if options.case in POPULATIONS:
-    mock = population(options.case, options.n)
+if options.case == "survey_model":
+    mock = survey_model(options.n, options.seed)
+elif options.case in POPULATIONS:
+    mock = population(options.case, options.n, seed=options.seed)
 else:
-    mock = systematics([options.case], options.n, folder=options.out)
+    mock = systematics([options.case], options.n, seed=options.seed, folder=options.out)
 parquet.write_table(pa.table(mock.columns), options.out / "catalog.parquet")
 (options.out / "config.toml").write_text(tomli_w.dumps(mock.config))
 (options.out / "summary.json").write_text(json.dumps({"parameters": mock.parameters}))
