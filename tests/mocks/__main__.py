@@ -8,10 +8,10 @@ import pyarrow as pa
 import tomli_w
 from pyarrow import parquet
 
-from . import POPULATIONS, population, survey_model, systematics
+from . import MEASUREMENTS, POPULATIONS, measured, population, survey_model, systematics
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("case", help="an effect, all, a population, or survey_model")
+parser.add_argument("case", help="an effect, all, a population, a measurement, or survey_model")
 parser.add_argument("n", type=int)
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--seed", type=int, default=0)
@@ -19,6 +19,8 @@ options = parser.parse_args()
 options.out.mkdir(parents=True)
 if options.case == "survey_model":
     mock = survey_model(options.n, options.seed)
+elif options.case in MEASUREMENTS:
+    mock = measured(options.case, options.n, options.seed)
 elif options.case in POPULATIONS:
     mock = population(options.case, options.n, seed=options.seed)
 else:
