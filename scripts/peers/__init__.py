@@ -5,6 +5,7 @@
 Each fits the paper's model with its default priors and cosmology and exact redshifts, and writes
 DIR/summary.json in pyhier's layout. None imports pyhier, but for `kernel_pyhier` and
 `profiles_clmm`, which time its lens model. `harness` and `table` measure them and record the results.
+`blackjax_survey` alone fits another model: that of a survey, with a selection and systematics.
 """
 
 import os

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import CORES
 from .problem import command_line
-from .summary import sample_to_ess, write_summary
+from .summary import NAMES, sample_to_ess, write_summary
 
 BLOCK = 250
 
@@ -24,7 +24,9 @@ def parse_arguments(description: str) -> Namespace:
     return parser.parse_args()
 
 
-def run_to_ess(warm_up: Callable, step: Callable, arguments: Namespace) -> None:
+def run_to_ess(
+    warm_up: Callable, step: Callable, arguments: Namespace, names: tuple[str, ...] = NAMES
+) -> None:
     """Sample with `warm_up(key) -> state` and `step(state, key) -> (state, population)`."""
 
     @jax.pmap
@@ -49,4 +51,4 @@ def run_to_ess(warm_up: Callable, step: Callable, arguments: Namespace) -> None:
         next_block()
         return
     draws, ess = sample_to_ess(next_block, arguments.ess)
-    write_summary(arguments.out, draws, ess, time.perf_counter() - started)
+    write_summary(arguments.out, draws, ess, time.perf_counter() - started, names)

@@ -63,11 +63,13 @@ def sample_to_ess(next_block: Callable[[], np.ndarray], target: float) -> tuple[
         wanted += math.ceil(min(0.7 * missing, 5 * wanted) if missing > 0.03 * wanted else missing)
 
 
-def write_summary(folder: Path, draws: np.ndarray, ess: np.ndarray | None, seconds: float) -> None:
+def write_summary(
+    folder: Path, draws: np.ndarray, ess: np.ndarray | None, seconds: float, names: tuple[str, ...] = NAMES
+) -> None:
     """`seconds` is the time of the fit alone; `ess` is None for a variational fit."""
-    flat = draws.reshape(-1, len(NAMES)).astype(float)
-    sizes = [None] * len(NAMES) if ess is None else ess.tolist()
-    rows = zip(NAMES, flat.mean(0), flat.std(0), sizes, strict=True)
+    flat = draws.reshape(-1, len(names)).astype(float)
+    sizes = [None] * len(names) if ess is None else ess.tolist()
+    rows = zip(names, flat.mean(0), flat.std(0), sizes, strict=True)
     parameters = {name: {"mean": mean, "sd": sd, "ess": size} for name, mean, sd, size in rows}
     folder.mkdir(parents=True, exist_ok=True)
     summary = {"parameters": parameters, "draws": len(flat), "seconds": seconds}
