@@ -4,6 +4,8 @@ Newton's method needs the gradient and Hessian of sum_i ln Z_i. A short `Expansi
 gives both from one pass over the clusters: with Z_i / Z_i(here) = 1 + a_i . c,
 
     sum_i ln Z_i = constant + (sum_i a_i) . c - c . (sum_i a_i a_i^T) . c / 2 + O(c^3).
+
+It leaves out second derivatives of L_i in the nuisance parameters, whose mean over clusters is zero.
 """
 
 from collections.abc import Callable
@@ -55,9 +57,7 @@ class LocalSeries:
     ) -> None:
         self._population, self._survey, reference = population, clusters.shear.survey, population.at(u)
         steps = (0.3 * population.nuisance.profile_widths()).clamp(max=_NUISANCE_STEP)
-        self.expansion = Expansion(
-            clusters, reference, 2, SparseGrid(reference.nuisance, steps, 0).of_order(2)
-        )
+        self.expansion = Expansion(clusters, reference, 2, SparseGrid(reference.nuisance, steps).of_order(1))
         self.averages, self._log_evidence = self.expansion.averages(clusters, placement, level)
         self.closed = ClosedTerms(clusters)
 

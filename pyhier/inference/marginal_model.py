@@ -71,8 +71,10 @@ class MarginalModel(Model):
             clusters, placed, population.at(probes), expected_draws, context.processes
         )
         # Where the posterior curves, some probes fall far off it, and no nodes should be spent on those.
-        with torch.no_grad():
-            values = self.log_density(torch.cat([peak[None], probes]), mode="rough")
+        points = torch.cat([peak[None], probes])
+        values = context.processes.sum(self.marginal.estimate(population.at(points))) + population.log_prior(
+            points
+        )
         far = values[1:] < values[0] - population.size / 2 - 2 * population.size**0.5
         self.quadrature_error = self.refine(probes[far.long().argsort(stable=True)[:PROBES]])
 

@@ -31,7 +31,7 @@ from pyhier.marginal.hidden import HiddenNodes, hidden_nodes, node_count
 from pyhier.marginal.nodes import place, rule_for
 from pyhier.marginal.placement import Placement
 from pyhier.marginal.rules import Rule
-from pyhier.marginal.sparse_grid import SparseGrid, powers
+from pyhier.marginal.sparse_grid import SparseGrid, powers, weighted_powers
 from pyhier.population.draws import HALO_MASS, LENSING_MASS, PopulationDraws
 from pyhier.population.gaussian import Gaussian, GaussianFactor, identity
 from pyhier.runtime.chunks import each_chunk
@@ -57,15 +57,14 @@ def _expected(given: Gaussian, hidden: HiddenNodes | None, degree: int, dtype: t
     return expected if hidden is None else (expected * hidden.log_weight.softmax(0).nan_to_num(0)).sum(1)
 
 
-def term_count(reference: PopulationDraws, generations: int, order: int) -> int:
+def term_count(reference: PopulationDraws, generations: int, grid: SparseGrid) -> int:
     """The size of an `Expansion`, without listing its terms."""
-    variables, parameters = len(_without_halo_mass(reference.parts).names), len(reference.nuisance)
-    by_order = (
-        (math.comb(parameters + k - 1, k) if k else 1)
-        * math.comb(variables + 2 * (generations - k), variables)
-        for k in range(order + 1)
-    )
-    return len(reference.log_weights) * sum(by_order)
+    variables = len(_without_halo_mass(reference.parts).names)
+    by_order = weighted_powers(len(grid.centre), grid.order, grid.weak)[1].bincount().tolist()
+    sizes = [
+        count * math.comb(variables + 2 * (generations - k), variables) for k, count in enumerate(by_order)
+    ]
+    return len(reference.log_weights) * sum(sizes)
 
 
 class Expansion:
@@ -75,11 +74,10 @@ class Expansion:
     ----------
     keys
         Each term's part of the mixture, its term of the sparse grid, and its Hermite term, (3, size).
-    generation, order
-        Each term's generation, and its order in the nuisance parameters, (size,).
+    generation
+        Each term's generation, (size,). The terms are sorted by it.
     thirds
-        Three slices of the terms: the earlier ones; those of the generation or the order before the last;
-        and those of the last generation or the highest order.
+        Three slices of the terms: the earlier ones, those of the generation before the last, and the last.
     """
 
     def __init__(
@@ -98,15 +96,21 @@ class Expansion:
         generation = grid.orders[:, None] + (self._powers.sum(1) + 1) // 2
         in_series = (generation <= generations).expand(len(reference.log_weights), -1, -1)
         keys = in_series.nonzero().T
-        generation, order = generation[keys[1], keys[2]], grid.orders[keys[1]]
-        from_end = torch.minimum(generations - generation, (grid.order - order).where(order > 0, 2)).clamp(
-            max=2
-        )
-        sorting = (-from_end).argsort(stable=True)
-        self.keys, self.generation, self.order = keys[:, sorting], generation[sorting], order[sorting]
-        self.size, ends = len(sorting), [int((from_end >= k).sum()) for k in (3, 2, 1, 0)]
-        self.thirds = [slice(*pair) for pair in pairwise(ends)]
+        self.generation, sorting = generation[keys[1], keys[2]].sort(stable=True)
+        self.keys, self.size = keys[:, sorting], len(sorting)
+        starts = [int((self.generation < generations - k).sum()) for k in (1, 0)]
+        self.thirds = [slice(*pair) for pair in pairwise([0, *starts, self.size])]
         self._plan_sums(self._axes.names.index(LENSING_MASS), len(clusters.latents), clusters.device)
+
+    def places_of(self, other: "Expansion") -> Tensor:
+        """Where each term of a shorter expansion about the same reference is in this one."""
+
+        def named(expansion: Expansion) -> list[tuple[int, ...]]:
+            part, point, term = expansion.keys
+            return list(map(tuple, torch.column_stack([part, expansion.grid.powers[point], term]).tolist()))
+
+        place = {name: i for i, name in enumerate(named(self))}
+        return torch.tensor([place[name] for name in named(other)])
 
     def _focused(self, gaussian: Gaussian) -> tuple[Gaussian, Tensor | float]:
         """The product with the focus, and the log of that product's integral."""

@@ -29,7 +29,6 @@ from pyhier.marginal.integrator import (
 from pyhier.marginal.placement import Placement, match
 from pyhier.marginal.refinement import Assessment, Step
 from pyhier.marginal.series import Series
-from pyhier.marginal.sparse_grid import SparseGrid
 from pyhier.marginal.tables import Tables, can_tabulate
 from pyhier.population.draws import PopulationDraws
 from pyhier.runtime.processes import ProcessGroup
@@ -107,11 +106,8 @@ class MarginalLikelihood:
         )
         self.integrators: list[Integrator] = [fallback]
         if series.worthwhile(workspace, fallback, reference):
-            grid = SparseGrid(
-                reference.nuisance, (probes.nuisance - reference.nuisance).square().mean(-1, True).sqrt(), 0
-            )
             focus = focus_on_sample(clusters, reference, processes)
-            self.integrators.append(Series(workspace, fallback, reference, grid, focus))
+            self.integrators.append(Series(workspace, fallback, reference, probes, focus))
         else:
             fallback.assign(rows, levels.clone())
         self._peak = torch.zeros((), dtype=torch.float64, device=clusters.device)
@@ -119,8 +115,8 @@ class MarginalLikelihood:
 
     def _find_peak(self, probes: PopulationDraws) -> None:
         """Note this process's log-likelihood at the best probe. Drops are measured from there."""
-        values = self.log_prob(probes, "rough")
-        self._peak.copy_(values[self._processes.sum(values).nan_to_num(-torch.inf).argmax()])
+        values = self.estimate(probes)
+        self._peak.copy_(values[self._processes.sum(values).nan_to_num(-torch.inf).argmax()].nan_to_num(0))
 
     def _tiles(self, draws: PopulationDraws) -> Iterator[Tile]:
         return chain.from_iterable(integrator.log_evidence(draws) for integrator in self.integrators)
@@ -182,10 +178,19 @@ class MarginalLikelihood:
             return (reading.in_range + torch.where(reading.doubtful, torch.nan, 0.0)).cpu()
         if mode != "rough":
             return self.hand_over(reading, torch.ones_like(reading.doubtful))
-        far = reading.pairs.draw.bincount(minlength=draws.size) > _FEW * len(self.clusters)
         # The coarsest rule serves for so far a draw.
         pairs = reading.pairs._replace(level=reading.pairs.level.clamp(max=FIRST_LEVEL))
-        return self.hand_over(reading._replace(pairs=pairs), far | ~reading.estimate.isfinite())
+        return self.hand_over(reading._replace(pairs=pairs), self._is_far(reading))
+
+    def _is_far(self, reading: Reading) -> Tensor:
+        outside = reading.pairs.draw.bincount(minlength=reading.draws.size)
+        return (outside > _FEW * len(self.clusters)) | ~reading.estimate.isfinite()
+
+    @torch.no_grad()
+    def estimate(self, draws: PopulationDraws) -> Tensor:
+        """The log-likelihood from the caches alone, (S,), with a NaN for a draw that is far out of range."""
+        reading = self.read(draws, "rough")
+        return reading.estimate.masked_fill(self._is_far(reading), torch.nan).cpu()
 
     @torch.no_grad()
     def of_clusters(self, draws: PopulationDraws) -> Tensor:

@@ -1,13 +1,11 @@
 """The `Expansion` as an integrator: its range, its errors, and the ways to reduce them.
 
 A pair of a cluster and a draw is in range if the last terms are a small share of the sum. Within the range
-there are three errors: from the rule that found the averages, from the generations left out, and from the
-orders in the nuisance parameters left out. Each is the end of a sequence of refinements, and is estimated
-from the last two of them by `refinement.extrapolate`.
+there are two errors: from the rule that found the averages, and from the generations left out. Each is the
+end of a sequence of refinements, and is estimated from the last two of them by `refinement.extrapolate`.
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ from pyhier.marginal.expansion import Expansion, contract, term_count
 from pyhier.marginal.integrator import FIRST_LEVEL, SAMPLING_DOUBT, Quadrature, Tile, Workspace
 from pyhier.marginal.refinement import Error, Remedy, extrapolate
 from pyhier.marginal.rules import FINEST, level_for_degree
-from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid, powers
+from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid
 from pyhier.population.draws import PopulationDraws
 from pyhier.population.gaussian import GaussianFactor
 from pyhier.runtime.chunks import each_chunk
@@ -25,6 +23,9 @@ _RANGE = 0.03  # the largest share of Z that the last terms may have
 _SAMPLE = 512  # clusters on which the sum of the terms left out is estimated
 _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
+_PILOT = 200  # clusters, from which the first length is chosen
+_PILOT_ERROR = 0.025  # in posterior sd, that this length is expected to leave
+_WEAK = 0.4  # a nuisance parameter is weak if it moves Z by less than this share of what the strongest does
 _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
@@ -36,25 +37,81 @@ class Series:
         workspace: Workspace,
         fallback: Quadrature,
         reference: PopulationDraws,
-        grid: SparseGrid,
+        probes: PopulationDraws,
         focus: GaussianFactor | None,
     ) -> None:
         self._workspace, self._fallback, clusters = workspace, fallback, workspace.clusters
         self.rows = torch.arange(len(clusters), device=clusters.device)
         workspace.levels[:] = _FIRST_LEVEL
-        self.expansion = Expansion(clusters, reference, 2, grid.of_order(1), focus)
-        self._short = self.expansion  # its few terms carry the error of the rule
+        width = (probes.nuisance - reference.nuisance).square().mean(-1, keepdim=True).sqrt()
+        # Its few terms carry the error of the rule.
+        self._short = Expansion(
+            clusters, reference, 2, SparseGrid(reference.nuisance, width).of_order(1), focus
+        )
         self._coarser = [
             self._short.averages(clusters, workspace.placement, _FIRST_LEVEL - k)[0] for k in (1, 2)
         ]
-        self._expand(first_generations(reference), 2)
+        self._weak = self._weak_parameters(probes.to(clusters.device))
+        self._expand(self._first_length(probes.to(clusters.device)))
 
-    def _expand(self, generations: int, order: int) -> None:
+    def _mean_squares(self, shares: list[Tensor]) -> list[float]:
+        """Of each of some shares of Z, (n, P), over all processes. A share out of range counts as its limit."""
+        sums = [
+            share.nan_to_num(_RANGE).clamp(-3 * _RANGE, 3 * _RANGE).square().mean(1).sum() for share in shares
+        ]
+        count = self._workspace.processes.count(len(shares[0]))
+        return (self._workspace.processes.sum(torch.stack(sums).double()) / count).tolist()
+
+    def _weak_parameters(self, probes: PopulationDraws) -> tuple[int, ...]:
+        short, sample = self._short, slice(None, None, len(self.rows) // _SAMPLE + 1)
+        exponents, coefficients = short.grid.powers[short.keys[1]].T, short.coefficients(probes).float()
+        first = short.generation == 1
+        averages, survey = self._coarser[0][sample].float(), self._workspace.clusters.shear.survey[sample]
+        groups = [first & (exponents.sum(0) == 0), *(first & (row > 0) for row in exponents)]
+        of_population, *sizes = self._mean_squares(
+            [contract(averages[:, k], survey, coefficients[:, k]) for k in groups]
+        )
+        return tuple(j for j, size in enumerate(sizes) if size < _WEAK**2 * max(of_population, *sizes))
+
+    def _grid(self, generations: int) -> SparseGrid:
+        """With two generations none is weak, or its first term would count among the last."""
+        return self._short.grid._replace(weak=self._weak * (generations > 2)).of_order(generations)
+
+    def _expansion(self, generations: int) -> Expansion:
+        short = self._short
+        return Expansion(
+            self._workspace.clusters, short.reference, generations, self._grid(generations), short.focus
+        )
+
+    def _first_length(self, probes: PopulationDraws) -> int:
+        """The generations that the fall of the first three suggests, on a few clusters."""
+        if not self._is_allowed(3):
+            return 2
+        workspace, pilot = self._workspace, self._expansion(3)
+        rows = self.rows[:: len(self.rows) // _PILOT + 1]
+        clusters, coefficients = workspace.clusters.select(rows), pilot.coefficients(probes)
+        averages = pilot.averages(clusters, workspace.placement.select(rows), _FIRST_LEVEL)[0].double()
+        shares = [
+            contract(averages[:, k], clusters.shear.survey, coefficients[:, k]) for k in pilot.thirds[1:]
+        ]
+        second, third = self._mean_squares(shares)
+        left_out = (workspace.processes.count(len(self.rows)) * third) ** 0.5  # by two generations
+        if left_out < _PILOT_ERROR and second < (_RANGE / 10) ** 2:
+            return 2
+        return 4 if left_out**2 * third > _PILOT_ERROR**2 * second and self._is_allowed(4) else 3
+
+    def _is_allowed(self, generations: int) -> bool:
+        """Whether a series of this length is within the limits."""
+        workspace, finest = self._workspace, FINEST[len(self._workspace.clusters.latents)]
+        if generations > HIGHEST_ORDER or level_for_degree(2 * generations) > finest:
+            return False
+        size = term_count(self._short.reference, generations, self._grid(generations))
+        return size < _MOST_TERMS and not workspace.processes.count(size * len(self.rows) > _MOST_AVERAGES)
+
+    def _expand(self, generations: int) -> None:
         """Find every cluster's averages for a series of this length."""
-        old, clusters = self.expansion, self._workspace.clusters
-        self.expansion = Expansion(clusters, old.reference, generations, old.grid.of_order(order), old.focus)
-        place = {key: i for i, key in enumerate(map(tuple, self.expansion.keys.T.tolist()))}
-        self._short_terms = self.rows.new_tensor([place[tuple(key)] for key in self._short.keys.T.tolist()])
+        clusters, self.expansion = self._workspace.clusters, self._expansion(generations)
+        self._short_terms = self.expansion.places_of(self._short).to(clusters.device)
         self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
         self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
         for level in range(_FIRST_LEVEL, level_for_degree(2 * generations)):
@@ -141,20 +198,17 @@ class Series:
         for start in range(0, draws.size if len(self.rows) else 0, step):
             yield from tiles(slice(start, start + step))
 
-    def _cost(self, generations: int, order: int, levels: Tensor) -> tuple[Tensor, float]:
+    def _cost(self, generations: int, levels: Tensor) -> tuple[Tensor, float]:
         """About how many ns each cluster takes on a series: once for its averages, and over all draws."""
-        workspace, reference = self._workspace, self.expansion.reference
-        size, points = term_count(reference, generations, order), len(powers(len(reference.nuisance), order))
-        once = workspace.direct_cost(self.rows, levels) * len(reference.log_weights) * (0.8 + points / 5)
+        workspace, reference, grid = self._workspace, self._short.reference, self._grid(generations)
+        size, points = term_count(reference, generations, grid), len(grid.orders)
+        once = workspace.direct_cost(self.rows, levels) * len(reference.log_weights) * (0.9 + points / 10)
         shared = _TERM_COST * size / max(len(self.rows), 1)
         return once + workspace.nodes(levels) * size / 4, workspace.expected_draws * (3 + size / 40 + shared)
 
     def draw_cost(self) -> Tensor:
-        expansion, levels = self.expansion, self._workspace.levels[self.rows]
-        each = (
-            self._cost(expansion.generations, expansion.grid.order, levels)[1]
-            / self._workspace.expected_draws
-        )
+        over_all_draws = self._cost(self.expansion.generations, self._workspace.levels[self.rows])[1]
+        each = over_all_draws / self._workspace.expected_draws
         return torch.tensor(each * len(self.rows), dtype=torch.float64, device=self.rows.device)
 
     def _handing_over(self, last: Tensor, doubt: Tensor) -> Tensor:
@@ -164,65 +218,38 @@ class Series:
         each = workspace.direct_cost(self.rows, workspace.levels[self.rows])
         return workspace.expected_draws * outside.double().mean(1) * each
 
-    def _longer(self, generations: int, order: int) -> Tensor | None:
-        """About how many ns another series would take for each cluster, if it is within the limits."""
-        workspace, least = self._workspace, level_for_degree(2 * generations)
-        if order > HIGHEST_ORDER or least > FINEST[len(workspace.clusters.latents)]:
-            return None
-        size = term_count(self.expansion.reference, generations, order)
-        if size >= _MOST_TERMS or workspace.processes.count(size * len(self.rows) > _MOST_AVERAGES):
-            return None
-        once, later = self._cost(generations, order, workspace.levels[self.rows].clamp(min=least))
-        return once + later
-
     def errors(self, probes: PopulationDraws) -> Iterator[Error]:
         workspace, expansion, processes = self._workspace, self.expansion, self._workspace.processes
-        generations, order, levels = expansion.generations, expansion.grid.order, workspace.levels[self.rows]
+        generations, levels = expansion.generations, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
         change, outside = self._sum(slice(None), coefficients)
         doubt = self._doubt(coefficients) if len(self.rows) else change.sum(0)
         scale = 1 / (1 + change).clamp(min=1e-6)
         in_range = ~(outside | (doubt > SAMPLING_DOUBT))  # the rest is integrated directly
 
-        def of_terms(flags: Tensor) -> Tensor:
-            """The share of Z in some terms, (n, P)."""
-            return contract(self._averages[:, flags], survey, coefficients[:, flags]) * scale
-
         short, weight = coefficients[:, self._short_terms], scale * in_range
         last = contract(self._averages[:, self._short_terms] - self._coarser[0], survey, short) * weight
         before = contract(self._coarser[0] - self._coarser[1], survey, short) * weight
-        finer = Remedy("a finer rule", self._cost(generations, order, levels + 1)[0], self._raise_level)
+        finer = Remedy("a finer rule", self._cost(generations, levels + 1)[0], self._raise_level)
         yield Error("the series' rule", extrapolate(last, before, processes)[0], [finer])
 
-        ending = of_terms(torch.arange(expansion.size) >= expansion.thirds[2].start)
-        now = self._cost(generations, order, levels)[1] + self._handing_over(ending, doubt)
+        before, last = (
+            contract(self._averages[:, k], survey, coefficients[:, k]) * scale for k in expansion.thirds[1:]
+        )
+        error, keeps = extrapolate(last * in_range, before * in_range, processes)
+        now = self._cost(generations, levels)[1] + self._handing_over(last, doubt)
         elsewhere = self._fallback.cost(self.rows, levels - 1)
-        leave = Remedy("fewer clusters on the series", elsewhere - now, self._give_up)
-
-        # A series that has every order of its generations goes on doing so.
-        longer = generations + 1, min(order + (order == generations), HIGHEST_ORDER)
-        ends = [("length", "a longer series", expansion.generation - generations, longer)]
-        if 0 < order < generations:  # otherwise the last generation holds the highest order
-            ends.append(("order", "a higher order", expansion.order - order, (generations, order + 1)))
-        for cause, name, place, longer in ends:
-            last, before = of_terms(place == 0), of_terms(place == -1)
-            error, keeps = extrapolate(last * in_range, before * in_range, processes)
-            remedies = [leave]
-            if (cost := self._longer(*longer)) is not None:
-                # Each pair's new last terms fall as its present ones did. If those rose, it gains nothing.
-                predicted = ending - last + last * (last / before).abs().nan_to_num(1).clamp(max=1)
-                fall = ((predicted * ~outside).norm(dim=0) / (ending * ~outside).norm(dim=0)).nan_to_num(1)
-                cost = cost + self._handing_over(predicted, doubt * fall.clamp(1e-3, 1))
-                remedies.append(Remedy(name, (cost - now).sum(), partial(self._lengthen, *longer), keeps))
-            yield Error(f"the series' {cause}", error, remedies)
-
-    def _lengthen(self, generations: int, order: int, _: Tensor) -> None:
-        self._expand(generations, order)
-
-
-def first_generations(reference: PopulationDraws) -> int:
-    """The length that a series starts with: three generations, unless those already have many terms."""
-    return 3 if term_count(reference, 3, 2 * bool(len(reference.nuisance))) < _MOST_TERMS / 4 else 2
+        remedies = [Remedy("fewer clusters on the series", elsewhere - now, self._give_up)]
+        if self._is_allowed(generations + 1):
+            # Each pair's new last terms fall as its present ones did. If those rose, it gains nothing.
+            predicted = last * (last / before).abs().nan_to_num(1).clamp(max=1)
+            fall = ((predicted * ~outside).norm(dim=0) / (last * ~outside).norm(dim=0)).nan_to_num(1)
+            once, later = self._cost(generations + 1, levels.clamp(min=level_for_degree(2 * generations + 2)))
+            cost = once + later + self._handing_over(predicted, doubt * fall.clamp(1e-3, 1)) - now
+            remedies.append(
+                Remedy("a longer series", cost.sum(), lambda _: self._expand(generations + 1), keeps)
+            )
+        yield Error("the series' length", error, remedies)
 
 
 def worthwhile(workspace: Workspace, fallback: Quadrature, reference: PopulationDraws) -> bool:
@@ -232,5 +259,7 @@ def worthwhile(workspace: Workspace, fallback: Quadrature, reference: Population
     """
     rows = torch.arange(len(workspace.clusters), device=workspace.clusters.device)
     without = workspace.processes.sum(fallback.cost(rows, torch.full_like(rows, FIRST_LEVEL)).sum())
-    size = term_count(reference, first_generations(reference) + 2, 2 * bool(len(reference.nuisance)))
+    grid = SparseGrid(reference.nuisance, reference.nuisance).of_order(2)
+    generations = 5 if term_count(reference, 3, grid) < _MOST_TERMS / 4 else 4
+    size = term_count(reference, generations, grid)
     return bool(without > 3 * _TERM_COST * min(size, _MOST_TERMS) * workspace.expected_draws)

@@ -7,6 +7,8 @@ polynomial, whatever effects they belong to. The terms are products of Newton's 
     N_0 = 1,    N_k(t) = (t - t_0) ... (t - t_(k-1)),
 
 so that dropping the highest order leaves exactly the polynomial through the grid of the order below.
+
+A *weak* parameter, whose whole range hardly changes a cluster's likelihood, counts twice towards the order.
 """
 
 from functools import cache
@@ -16,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_STEPS = (0.0, 1.7, -1.7, 3.0, -3.0)  # t_k, in sd along each parameter
+_STEPS = (0.0, 1.7, -1.7, 3.0, -3.0, 4.0, -4.0)  # t_k, in sd along each parameter
 HIGHEST_ORDER = len(_STEPS) - 1
 
 
@@ -27,47 +29,71 @@ def powers(size: int, order: int) -> Tensor:
     return torch.tensor([[axes.count(j) for j in range(size)] for axes in terms], dtype=torch.long)
 
 
-def _terms(t: Tensor, order: int) -> Tensor:
-    """From points (size, ...), the value of every term, (terms, ...)."""
-    newton = [torch.ones_like(t)]
-    for step in _STEPS[:order]:
-        newton.append(newton[-1] * (t - step))
-    return torch.stack(newton)[powers(len(t), order), torch.arange(len(t))].prod(1)
-
-
-@cache
-def _grid(size: int, order: int) -> tuple[Tensor, Tensor]:
-    points = torch.tensor(_STEPS, dtype=torch.float64)[powers(size, order)].T
-    return points, torch.linalg.inv(_terms(points, order).T)
-
-
 class SparseGrid(NamedTuple):
     """A grid of J points about each survey's nuisance parameters, on the CPU."""
 
     centre: Tensor  # (size, groups, 1)
     width: Tensor  # (size, groups, 1)
-    order: int
+    order: int = 0
+    weak: tuple[int, ...] = ()  # the positions of the weak parameters
 
     def of_order(self, order: int) -> "SparseGrid":
         return self._replace(order=order if len(self.centre) else 0)
 
     @property
+    def _design(self) -> "_Design":
+        return _design(len(self.centre), self.order, self.weak)
+
+    @property
+    def powers(self) -> Tensor:
+        """Of each parameter in each term, (J, size)."""
+        return self._design.powers
+
+    @property
     def orders(self) -> Tensor:
         """The order of each term, (J,)."""
-        return powers(len(self.centre), self.order).sum(1)
+        return self._design.orders
 
     @property
     def points(self) -> Tensor:
         """(size, groups, J). The first is the centre."""
-        return self.centre + self.width * _grid(len(self.centre), self.order)[0][:, None]
+        return self.centre + self.width * self._design.points[:, None]
 
     @property
     def to_coefficients(self) -> Tensor:
         """The matrix that takes values at the points to the coefficients of the terms."""
-        return _grid(len(self.centre), self.order)[1]
+        return self._design.to_coefficients
 
     def terms(self, nuisance: Tensor) -> Tensor:
         """Every term at S draws, (size, groups, S): (J, groups, S)."""
-        return _terms(
-            (nuisance - self.centre.to(nuisance.device)) / self.width.to(nuisance.device), self.order
-        )
+        t = (nuisance - self.centre.to(nuisance.device)) / self.width.to(nuisance.device)
+        return _terms(t, self.powers, self.order)
+
+
+def _terms(t: Tensor, exponents: Tensor, order: int) -> Tensor:
+    """From points (size, ...), the value of every term, (terms, ...)."""
+    newton = [torch.ones_like(t)]
+    for step in _STEPS[:order]:
+        newton.append(newton[-1] * (t - step))
+    return torch.stack(newton)[exponents, torch.arange(len(t))].prod(1)
+
+
+class _Design(NamedTuple):
+    powers: Tensor
+    orders: Tensor
+    points: Tensor
+    to_coefficients: Tensor
+
+
+def weighted_powers(size: int, order: int, weak: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Those of `powers` that are within an order when the weak parameters count twice, and their orders."""
+    exponents = powers(size, order)
+    orders = exponents.sum(1) + exponents[:, list(weak)].sum(1)
+    return exponents[orders <= order], orders[orders <= order]
+
+
+@cache
+def _design(size: int, order: int, weak: tuple[int, ...]) -> _Design:
+    exponents, orders = weighted_powers(size, order, weak)
+    points = torch.tensor(_STEPS, dtype=torch.float64)[exponents].T
+    return _Design(exponents, orders, points, torch.linalg.inv(_terms(points, exponents, order).T))

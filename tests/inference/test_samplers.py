@@ -1,6 +1,5 @@
 """The guide, importance sampling and NUTS, on densities whose answers are known."""
 
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
