@@ -57,7 +57,12 @@ class LocalSeries:
     ) -> None:
         self._population, self._survey, reference = population, clusters.shear.survey, population.at(u)
         steps = (0.3 * population.nuisance.profile_widths()).clamp(max=_NUISANCE_STEP)
-        self.expansion = Expansion(clusters, reference, 2, SparseGrid(reference.nuisance, steps).of_order(1))
+        self.expansion = Expansion(
+            clusters,
+            reference,
+            2,
+            SparseGrid.about(reference.nuisance, steps, population.nuisance.room(reference.nuisance)),
+        )
         self.averages, self._log_evidence = self.expansion.averages(clusters, placement, level)
         self.closed = ClosedTerms(clusters)
 

@@ -23,7 +23,6 @@ from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext, seeded
 
 PROBES = 64  # draws of the posterior at which the quadrature's error is measured
-_MARGIN = 0.6  # refine to this share of the tolerance, so that the check at other draws passes
 # `weigh` keeps every draw that has this share of the median weight, or takes so few ns, and 1 in 30 of any.
 _LIGHT, _CHEAP, _LEAST_CHANCE = 0.1, 2e6, 1 / 30
 
@@ -169,7 +168,7 @@ class MarginalModel(Model):
             share = next(steps) / MOST_STEPS if step else 1.0
             self._context.report("Integrating the clusters", share, {"quadrature/error": found.error})
 
-        return self.marginal.refine(self.population.at(probes), _MARGIN * self._tolerance, report)
+        return self.marginal.refine(self.population.at(probes), self._tolerance, report)
 
     def error(self, probes: Tensor) -> float:
         """The most that the integrals move any posterior mean, in sd, given posterior draws (P, size)."""

@@ -32,6 +32,7 @@ class Effect(Table, frozen=True, kw_only=True):
     name: ClassVar[str]
     positive: ClassVar[tuple[str, ...]] = ()  # parameters that cannot be negative
     fractions: ClassVar[tuple[str, ...]] = ()  # and those between 0 and 1
+    proportional: ClassVar[tuple[str, ...]] = ()  # positive ones that the effect is nearly linear in
     limits: ClassVar[dict[str, tuple[float, float]]] = {}  # outside which a number or a mean is a mistake
 
     def efficiency(self, radius: "Tensor", z: "Tensor", values: Values) -> "Tensor | None":
@@ -123,7 +124,7 @@ class Boost(Effect, frozen=True, kw_only=True):
     """Cluster members among the sources divide the shear by 1 + amplitude (R / radius_mpc)^-slope."""
 
     name = "boost"
-    positive = ("amplitude",)
+    positive = proportional = ("amplitude",)
     limits: ClassVar = {"amplitude": (0, 10), "slope": (-1, 4)}
 
     amplitude: Value

@@ -1,8 +1,9 @@
 """The nuisance parameters: those of the effects, which all clusters share.
 
-Each has a name, such as ``boost_amplitude``, and a prior. Their unconstrained values (the number itself,
-its logarithm or its logit) form one vector. A cluster's profile depends only on the entries that act on
-profiles in its own survey, which `NuisanceParameters.on_profiles` picks out.
+Each has a name, such as ``boost_amplitude``, and a prior. A cluster's profile depends only on those that act
+on profiles in its own survey. `NuisanceParameters.on_profiles` makes a vector of them, in which the
+likelihood is as nearly a polynomial as can be: a positive parameter enters by its logarithm, unless its
+effect is ``proportional`` to it.
 """
 
 import math
@@ -25,12 +26,7 @@ class FreeParameter(NamedTuple):
 
     prior: Prior
     kind: Literal["real", "positive", "fraction"]
-
-    def constrain(self, u: Tensor) -> Tensor:
-        return u if self.kind == "real" else u.exp() if self.kind == "positive" else u.sigmoid()
-
-    def unconstrain(self, value: Tensor) -> Tensor:
-        return value if self.kind == "real" else value.log() if self.kind == "positive" else value.logit()
+    logarithmic: bool  # in the vector that acts on profiles
 
     def distribution(self) -> Any:
         """The normal, log-normal or beta distribution that has the prior's mean and sd."""
@@ -45,7 +41,7 @@ class FreeParameter(NamedTuple):
 
     @property
     def width(self) -> float:
-        """Roughly the prior's sd of the unconstrained value."""
+        """Roughly the prior's sd of the number itself, its logarithm or its logit, by its kind."""
         mean, sd = self.prior.mean, self.prior.sd
         return sd / {"real": 1, "positive": mean, "fraction": mean * (1 - mean)}[self.kind]
 
@@ -69,7 +65,7 @@ class NuisanceParameters:
     Attributes
     ----------
     free
-        The fitted parameters by name, in the order of the unconstrained vector.
+        The fitted parameters by name.
     groups
         The number of surveys if any effect differs between them, and otherwise 1.
     profile_size
@@ -98,9 +94,10 @@ class NuisanceParameters:
         self.free: dict[str, FreeParameter] = {}
         for effect, key, names, values in self._fields:
             kind = "fraction" if key in effect.fractions else "positive" if key in effect.positive else "real"
+            logarithmic = kind == "positive" and key not in effect.proportional
             for name, value in zip(names, values, strict=True):
                 if isinstance(value, Prior):
-                    self.free[name] = FreeParameter(value, kind)  # type: ignore[arg-type]
+                    self.free[name] = FreeParameter(value, kind, logarithmic)  # type: ignore[arg-type]
         self._on_profile = [f for f in self._fields if f.free_names and f.effect.does(*ON_PROFILE)]
         self.profile_size = len(self._on_profile)
 
@@ -113,19 +110,29 @@ class NuisanceParameters:
         return {name: torch.tensor([p.prior.mean], dtype=torch.float64) for name, p in self.free.items()}
 
     def profile_widths(self) -> Tensor:
-        """The priors' `FreeParameter.width` for the entries of `on_profiles`, (size, 1, 1)."""
-        widths = [min(self.free[name].width for name in field.free_names) for field in self._on_profile]
+        """The priors' sd for the entries of `on_profiles`, (size, 1, 1)."""
+        by_field = [[self.free[name] for name in field.free_names] for field in self._on_profile]
+        widths = [min(p.width if p.logarithmic else p.prior.sd for p in each) for each in by_field]
         return torch.tensor(widths, dtype=torch.float64).view(-1, 1, 1)
 
+    def room(self, vectors: Tensor) -> Tensor:
+        """How far each entry of a result of `on_profiles` lies from the nearer end of its range."""
+        room = torch.full_like(vectors, torch.inf)
+        for i, parameter in enumerate(self.free[field.free_names[0]] for field in self._on_profile):
+            if parameter.kind != "real" and not parameter.logarithmic:
+                room[i] = vectors[i].minimum(1 - vectors[i]) if parameter.kind == "fraction" else vectors[i]
+        return room
+
     def on_profiles(self, values: Mapping[str, Tensor], draws: int = 1) -> Tensor:
-        """From draws by name, each (S,), the unconstrained vector of each survey: (size, groups, S).
+        """From draws by name, each (S,), the vector of each survey: (size, groups, S).
 
         Where a survey fixes a parameter that another one fits, its entry is a copy that is never read.
         """
         rows = []
         for field in self._on_profile:
             names = [name if name in self.free else field.free_names[0] for name in field.names]
-            rows.append(torch.stack([self.free[name].unconstrain(values[name]) for name in names]))
+            row = torch.stack([values[name] for name in names])
+            rows.append(row.log() if self.free[names[0]].logarithmic else row)
         return torch.stack(rows) if rows else torch.zeros(0, self.groups, draws, dtype=torch.float64)
 
     def for_profiles(self, effect: Effect, vectors: Tensor, survey: Tensor) -> dict[str, Tensor]:
@@ -136,7 +143,7 @@ class NuisanceParameters:
             value = vectors.new_tensor(numbers)[survey][None]
             if field.free_names:
                 row = next(i for i, other in enumerate(self._on_profile) if other is field)
-                fitted = self.free[field.free_names[0]].constrain(vectors[row])
+                fitted = vectors[row].exp() if self.free[field.free_names[0]].logarithmic else vectors[row]
                 value = torch.where(value.isnan(), fitted, value)
             result[field.key] = value[:, None]
         return result

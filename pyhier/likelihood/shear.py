@@ -89,7 +89,7 @@ class ShearLikelihood:
 
     catalogue: _Catalogue
     rows: Tensor  # (n,), in the catalogue. A cluster may be there many times
-    nuisance_values: Tensor  # (size, n), unconstrained: those that act on each cluster's profile
+    nuisance_values: Tensor  # (size, n): those that act on each cluster's profile
     nuisance: NuisanceParameters
     profile: Profile
     geometry: Geometry

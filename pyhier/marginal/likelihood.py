@@ -27,7 +27,7 @@ from pyhier.marginal.integrator import (
     allowed_doubt,
 )
 from pyhier.marginal.placement import Placement, match
-from pyhier.marginal.refinement import Assessment, Step
+from pyhier.marginal.refinement import Assessment, Goal, Step
 from pyhier.marginal.series import Series
 from pyhier.marginal.tables import Tables, can_tabulate
 from pyhier.population.draws import PopulationDraws
@@ -45,6 +45,8 @@ Mode = Literal["exact", "sampling", "traceable", "rough"]
 
 # Refinement may cost this many ns, about ten minutes, plus so many passes over the clusters.
 BUDGET, _BUDGET_PASSES = 6e11, 300
+# Refine to these shares of the tolerance, so that a check at other draws passes.
+_NEEDED, _WANTED = 0.8, 0.6
 _FEW = 0.05  # of the clusters
 _WIDEST = 1.3  # no probe may be more times wider than the series' reference; it diverges at sqrt(2)
 
@@ -215,11 +217,13 @@ class MarginalLikelihood:
         tolerance: float,
         report: Callable[[Assessment, Step | None], None] | None = None,
     ) -> float:
-        """Reduce the error at the probes to the tolerance, as far as the ``budget`` allows, and return it."""
+        """Reduce the error at the probes below the tolerance, as far as the ``budget`` allows, and return it."""
         probes = probes.to(self.clusters.device)
         overhead = 5e7 + 100 * probes.size * self._processes.count(len(self.clusters))
+        cheap = 3 * overhead + self.draw_cost() * self._workspace.expected_draws / 2
+        goal = Goal(_NEEDED * tolerance, _WANTED * tolerance, cheap, overhead)
         found, self.budget = refinement.refine(
-            lambda: self.assess(probes), tolerance, self.budget, overhead, report or (lambda *_: None)
+            lambda: self.assess(probes), goal, self.budget, report or (lambda *_: None)
         )
         self._find_peak(probes)
         return found.error

@@ -58,6 +58,15 @@ class Assessment(NamedTuple):
     steps: list[Step]
 
 
+class Goal(NamedTuple):
+    """How far to reduce the error: to what is ``needed`` at any cost, and on to what is ``wanted`` cheaply."""
+
+    needed: float
+    wanted: float
+    cheap: float  # ns, for one step
+    overhead: float  # ns to measure the error again, which every step bears
+
+
 def _sums(errors: Tensor) -> Tensor:
     """What adds up over clusters, (n, P + 1): the error at each probe, and its variance over the probes."""
     errors = errors.nan_to_num(_HUGE, _HUGE, -_HUGE)
@@ -121,40 +130,39 @@ def assess(errors: Iterable[Error], processes: ProcessGroup) -> Assessment:
     return Assessment(max(together, sum(size**2 for size in causes.values()) ** 0.5), causes, steps)
 
 
-def _best_step(found: Assessment, tolerance: float, budget: float, overhead: float) -> Step | None:
+def _best_step(found: Assessment, goal: Goal, budget: float) -> Step | None:
     """Any step that pays for itself; or else, while the error is too large, the best value for its cost."""
-    cheapest = min(found.steps, key=lambda step: step.cost, default=None)
+    overhead, cheapest = goal.overhead, min(found.steps, key=lambda step: step.cost, default=None)
     if cheapest is not None and cheapest.cost < -overhead:
         return cheapest
-    useful = [s for s in found.steps if s.cost + overhead < budget and s.removes > found.error**2 / 100]
-    if found.error <= tolerance or not useful:
+    most = budget if found.error > goal.needed else min(budget, goal.cheap)
+    useful = [s for s in found.steps if s.cost + overhead < most and s.removes > found.error**2 / 100]
+    if found.error <= goal.wanted or not useful:
         return None
     # A small cause is left alone until the large ones, which must come down anyway, have done so.
     largest = max(found.causes[step.cause] for step in useful)
     useful = [step for step in useful if found.causes[step.cause] > 0.7 * largest]
-    # Aim a little under the tolerance, and give no credit for going further.
-    excess = found.error**2 - (0.8 * tolerance) ** 2
+    # Aim a little under what is wanted, and give no credit for going further.
+    excess = found.error**2 - (0.8 * goal.wanted) ** 2
     return max(useful, key=lambda step: min(step.removes, excess) / (max(step.cost, 0) + overhead))
 
 
 def refine(
     measure: Callable[[], Assessment],
-    tolerance: float,
+    goal: Goal,
     budget: float,
-    overhead: float,
     report: Callable[[Assessment, Step | None], None],
 ) -> tuple[Assessment, float]:
-    """Take steps until the error is under the tolerance, or no useful step fits in the budget.
+    """Take steps until the goal is met, or no useful step fits in the budget.
 
-    ``overhead`` is the cost of measuring again, which every step bears. Returns the last assessment and what
-    is left of the budget.
+    Returns the last assessment and what is left of the budget.
     """
     for taken in range(MOST_STEPS + 1):
         found = measure()
-        step = None if taken == MOST_STEPS else _best_step(found, tolerance, budget, overhead)
+        step = None if taken == MOST_STEPS else _best_step(found, goal, budget)
         report(found, step)
         if step is None:
             break
         step.take(step.clusters())
-        budget -= max(step.cost, 0) + overhead
+        budget -= max(step.cost, 0) + goal.overhead
     return found, budget

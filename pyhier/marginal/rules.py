@@ -17,7 +17,7 @@ from torch import Tensor
 # Nodes along the mass, the size and an uncertain redshift, at each level. A faint cluster's likelihood is
 # least Gaussian along the mass. The finest rules are for strong lenses, whose ridges run in any direction.
 ORDERS = (
-    (6, 4, 3), (8, 5, 3), (11, 7, 5), (15, 9, 5), (21, 13, 7), (31, 23, 9), (45, 39, 11),
+    (6, 4, 3), (8, 5, 3), (11, 7, 5), (15, 11, 5), (21, 13, 7), (31, 23, 9), (45, 39, 11),
     (65, 65, 13), (97, 97, 13), (145, 145, 13), (217, 217, 13),
 )  # fmt: skip
 FINEST = {2: 9, 3: 5}  # by dimensions; the level after each serves only to check it

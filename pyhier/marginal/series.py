@@ -25,7 +25,7 @@ _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
 _PILOT = 200  # clusters, from which the first length is chosen
 _PILOT_ERROR = 0.025  # in posterior sd, that this length is expected to leave
-_WEAK = 0.4  # a nuisance parameter is weak if it moves Z by less than this share of what the strongest does
+_WEAK = 2.0  # the leeway in calling a nuisance parameter weak
 _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
@@ -44,34 +44,39 @@ class Series:
         self.rows = torch.arange(len(clusters), device=clusters.device)
         workspace.levels[:] = _FIRST_LEVEL
         width = (probes.nuisance - reference.nuisance).square().mean(-1, keepdim=True).sqrt()
-        # Its few terms carry the error of the rule.
-        self._short = Expansion(
-            clusters, reference, 2, SparseGrid(reference.nuisance, width).of_order(1), focus
-        )
+        grid = SparseGrid.about(reference.nuisance, width, clusters.shear.nuisance.room(reference.nuisance))
+        self._short = Expansion(clusters, reference, 2, grid, focus)  # its few terms carry the rule's error
         self._coarser = [
             self._short.averages(clusters, workspace.placement, _FIRST_LEVEL - k)[0] for k in (1, 2)
         ]
-        self._weak = self._weak_parameters(probes.to(clusters.device))
-        self._expand(self._first_length(probes.to(clusters.device)))
+        self._weak: tuple[int, ...] = ()
+        self._expand(self._plan(probes.to(clusters.device)) if self._is_allowed(3) else 2)
 
-    def _mean_squares(self, shares: list[Tensor]) -> list[float]:
-        """Of each of some shares of Z, (n, P), over all processes. A share out of range counts as its limit."""
-        sums = [
-            share.nan_to_num(_RANGE).clamp(-3 * _RANGE, 3 * _RANGE).square().mean(1).sum() for share in shares
-        ]
-        count = self._workspace.processes.count(len(shares[0]))
-        return (self._workspace.processes.sum(torch.stack(sums).double()) / count).tolist()
+    def _plan(self, probes: PopulationDraws) -> int:
+        """Find the weak parameters and the generations to start with, from three generations of a few clusters."""
+        workspace, processes, pilot = self._workspace, self._workspace.processes, self._expansion(3)
+        rows = self.rows[:: len(self.rows) // _PILOT + 1]
+        clusters, coefficients = workspace.clusters.select(rows), pilot.coefficients(probes)
+        averages = pilot.averages(clusters, workspace.placement.select(rows), _FIRST_LEVEL)[0].double()
 
-    def _weak_parameters(self, probes: PopulationDraws) -> tuple[int, ...]:
-        short, sample = self._short, slice(None, None, len(self.rows) // _SAMPLE + 1)
-        exponents, coefficients = short.grid.powers[short.keys[1]].T, short.coefficients(probes).float()
-        first = short.generation == 1
-        averages, survey = self._coarser[0][sample].float(), self._workspace.clusters.shear.survey[sample]
-        groups = [first & (exponents.sum(0) == 0), *(first & (row > 0) for row in exponents)]
-        of_population, *sizes = self._mean_squares(
-            [contract(averages[:, k], survey, coefficients[:, k]) for k in groups]
+        def size(terms: Tensor) -> float:
+            """The rms share of Z in some terms. No single cluster can make it large."""
+            share = contract(averages[:, terms], clusters.shear.survey, coefficients[:, terms])
+            total = share.nan_to_num(1).clamp(-3 * _RANGE, 3 * _RANGE).square().mean(1).sum()
+            return (float(processes.sum(total)) / processes.count(len(rows))) ** 0.5
+
+        second, third = (size(pilot.generation == k) for k in (2, 3))
+        # A parameter is weak if its first two powers are as small as the second and fourth generations.
+        self._weak = tuple(
+            j
+            for j, power in enumerate(pilot.grid.powers[pilot.keys[1]].T)
+            if size((power == 1) & (pilot.generation == 1)) < _WEAK * second
+            and size((power == 2) & (pilot.generation == 2)) * second < _WEAK * third**2
         )
-        return tuple(j for j, size in enumerate(sizes) if size < _WEAK**2 * max(of_population, *sizes))
+        left_out = processes.count(len(self.rows)) ** 0.5 * third  # by two generations
+        if left_out < _PILOT_ERROR and second < _RANGE / 10:
+            return 2
+        return 4 if left_out * third > _PILOT_ERROR * second and self._is_allowed(4) else 3
 
     def _grid(self, generations: int) -> SparseGrid:
         """With two generations none is weak, or its first term would count among the last."""
@@ -82,23 +87,6 @@ class Series:
         return Expansion(
             self._workspace.clusters, short.reference, generations, self._grid(generations), short.focus
         )
-
-    def _first_length(self, probes: PopulationDraws) -> int:
-        """The generations that the fall of the first three suggests, on a few clusters."""
-        if not self._is_allowed(3):
-            return 2
-        workspace, pilot = self._workspace, self._expansion(3)
-        rows = self.rows[:: len(self.rows) // _PILOT + 1]
-        clusters, coefficients = workspace.clusters.select(rows), pilot.coefficients(probes)
-        averages = pilot.averages(clusters, workspace.placement.select(rows), _FIRST_LEVEL)[0].double()
-        shares = [
-            contract(averages[:, k], clusters.shear.survey, coefficients[:, k]) for k in pilot.thirds[1:]
-        ]
-        second, third = self._mean_squares(shares)
-        left_out = (workspace.processes.count(len(self.rows)) * third) ** 0.5  # by two generations
-        if left_out < _PILOT_ERROR and second < (_RANGE / 10) ** 2:
-            return 2
-        return 4 if left_out**2 * third > _PILOT_ERROR**2 * second and self._is_allowed(4) else 3
 
     def _is_allowed(self, generations: int) -> bool:
         """Whether a series of this length is within the limits."""

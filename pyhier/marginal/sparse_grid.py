@@ -37,6 +37,11 @@ class SparseGrid(NamedTuple):
     order: int = 0
     weak: tuple[int, ...] = ()  # the positions of the weak parameters
 
+    @classmethod
+    def about(cls, centre: Tensor, width: Tensor, room: Tensor) -> "SparseGrid":
+        """Of order 1, and as wide as can be if no point of any order may lie further out than the ``room``."""
+        return cls(centre, torch.minimum(width, 0.95 * room / max(_STEPS))).of_order(1)
+
     def of_order(self, order: int) -> "SparseGrid":
         return self._replace(order=order if len(self.centre) else 0)
 
