@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,11 +11,11 @@ import msgspec
 from msgspec import Meta
 
 from pyhier.catalog import CatalogConfig
+from pyhier.config_files import EXTENDS, extended, merged, read_settings
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
 from pyhier.simulation.presets import survey
 from pyhier.specification import Specification, Table
-from pyhier.upgrade import upgraded
 
 
 class NutsConfig(Table, frozen=True, kw_only=True):
@@ -66,14 +65,6 @@ def _without_none(value: Any) -> Any:
     return value
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in changes.items():
-        nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = _merged(result[key], value) if nested else value
-    return result
-
-
 def _plain(value: Any) -> Any:
     """What msgspec cannot encode by itself: paths, numpy scalars and astropy cosmologies."""
     if isinstance(value, os.PathLike):
@@ -93,7 +84,7 @@ def _explain(error: msgspec.ValidationError, settings: Mapping[str, Any]) -> str
         defaults = defaults.get(key) if isinstance(defaults, dict) else None
         value = value.get(key, value) if isinstance(value, Mapping) else value
     if unknown := re.fullmatch("Object contains unknown field `(.*)`", problem, re.DOTALL):
-        known = list(defaults or ())
+        known = list(defaults or ()) + [EXTENDS] * (not path)
         close = difflib.get_close_matches(unknown[1], known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
         return f"unknown key {'.'.join([*path, unknown[1]])}" + (f"; {hint}" if known else "")
@@ -103,7 +94,7 @@ def _explain(error: msgspec.ValidationError, settings: Mapping[str, Any]) -> str
 
 
 def _validated(settings: Mapping[str, Any], origin: str) -> Config:
-    plain = upgraded(msgspec.to_builtins(dict(settings), enc_hook=_plain))
+    plain = extended(msgspec.to_builtins(dict(settings), enc_hook=_plain))
     try:
         return msgspec.convert(plain, Config)
     except msgspec.ValidationError as error:
@@ -113,22 +104,12 @@ def _validated(settings: Mapping[str, Any], origin: str) -> Config:
 def load_config(source: ConfigLike = None, **changes: Any) -> Config:
     """Settings from a TOML file, a mapping or a `Config`, with ``changes`` laid over them.
 
-    Tables merge key by key, so ``nuts={"chains": 8}`` leaves the other NUTS settings as they were.
+    Tables merge key by key, so ``nuts={"chains": 8}`` leaves the other NUTS settings as they were. In the
+    same way a config is laid over the file, or the list of files, that its key ``extends`` names.
     """
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        try:
-            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-        except ValueError as error:
-            raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
-        config = _validated(settings, f"{path}: ")
-        base = path.absolute().parent
-        for table in config.effects.values():
-            if isinstance(table.get("table"), str):
-                table["table"] = os.path.abspath(base / os.path.expanduser(table["table"]))
-        config = msgspec.structs.replace(config, catalog=config.catalog.resolved(base))
+        settings, origin = read_settings(Path(source))
+        config = _validated(settings, f"{origin}: ")
     else:
         config = _validated(source.to_dict() if isinstance(source, Config) else source or {}, "")
-    return _validated(_merged(config.to_dict(), changes), "") if changes else config
+    return _validated(merged(config.to_dict(), changes), "") if changes else config

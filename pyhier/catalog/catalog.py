@@ -39,6 +39,12 @@ ARRAY_DIMS: dict[str, tuple[str, ...]] = {
 _NUMERIC = [name for name, dims in ARRAY_DIMS.items() if dims and name != "cluster_id"]
 
 
+def has_measurement(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """(N,) flags for the clusters with a value or a limit of any observable, from a catalogue's arrays."""
+    given = [~np.isnan(arrays[name]) for name in ("observed", "measured", "upper", "lower") if name in arrays]
+    return np.any(given, axis=(0, 2))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Catalog:
     """Shear profiles of N clusters, validated and independent of cosmology. See `read_catalog`.
@@ -59,8 +65,10 @@ class Catalog:
     observables, observed, observed_covariance
         The names of k further observables, their (N, k) natural logarithms, and the (N, k, k)
         covariance of those. A missing value is NaN, as are its row and column; an exact one has zeros.
+        A limit, or a value that is not positive, has no logarithm and is NaN too.
     measured, measured_err
-        The (N, k) values and errors in linear units, if any value is not positive or is a limit.
+        The (N, k) values and errors in linear units, if any observable has limits, or noise that is not
+        lognormal. A limit has an error and no value.
     upper, lower, depth, threshold
         (N, k) each, or none: the limit that a missing value lay below or above, a known factor on the true
         value, and the least value that would have put the cluster in the sample. NaN is none.
@@ -130,6 +138,11 @@ class Catalog:
     def has_profile(self) -> np.ndarray:
         """(N,) flags for the clusters with at least one bin."""
         return ~np.isnan(self.radius[:, 0])
+
+    @property
+    def has_observable(self) -> np.ndarray:
+        """(N,) flags for the clusters with a value, of any sign, or a limit of at least one observable."""
+        return has_measurement(self._arrays()) if self.observables else np.zeros(len(self), bool)
 
     @property
     def n_bins(self) -> int:
@@ -266,7 +279,7 @@ class Catalog:
         if counts.sum() == self.n_bins:
             return self
         notes = [f"Left out {self.n_bins - counts.sum():,} of {self.n_bins:,} bins, outside {span}."]
-        stays = counts > 0 if self.observed is None else (counts > 0) | ~np.isnan(self.observed).all(axis=1)
+        stays = (counts > 0) | self.has_observable
         if not stays.all():
             notes.append(f"Left out the clusters with no bin in that range: {listing(self.ids[~stays], 5)}.")
         if (bare := stays & self.has_profile & (counts == 0)).any():

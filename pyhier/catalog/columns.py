@@ -24,6 +24,7 @@ ROLES = (*LENSING, "survey", "offset")
 PADDING = 1e20  # this and beyond, such as the customary 1e30, is no measurement
 
 _TEXT = (*LABELS, "survey")
+_OF_OBSERVABLE = ("", "_err", "_err_low", "_err_high", "_upper", "_lower", "_depth", "_threshold")
 _DISTANCES = (*RADII, "offset")
 _SPELLINGS: dict[str, tuple[str, Unit | None]] = {role: (role, None) for role in ROLES} | {
     f"{role}_{suffix}": (role, unit) for role in _DISTANCES for suffix, unit in SUFFIXES.items()
@@ -60,7 +61,7 @@ def _spellings(observables: tuple[str, ...]) -> dict[str, tuple[str, Unit | None
                 f"an observable cannot be named {name[:50]!r}. Use a letter and then up to 39 letters, "
                 "digits or underscores, and not M, c or 1pz. [catalog.columns] maps that name to the file's"
             )
-    roles = [(name + end,) * 2 for name in observables for end in ("", "_err", "_err_low", "_err_high")]
+    roles = [(name + end,) * 2 for name in observables for end in _OF_OBSERVABLE]
     for a, b in combinations(observables, 2):
         roles += [(f"{a}_{b}_corr", f"{a}_{b}_corr"), (f"{b}_{a}_corr", f"{a}_{b}_corr")]
     known = dict(_SPELLINGS)
@@ -84,7 +85,7 @@ def role_of(key: str, section: str, observables: tuple[str, ...] = ()) -> tuple[
             if close
             else f"the names are {', '.join(ROLES)}, and those of each observable"
         )
-        if re.fullmatch(r"[A-Z]\w*|\w+_err(_low|_high)?", key) or not close:
+        if re.fullmatch(r"[A-Z]\w*|\w+_(err(_low|_high)?|upper|lower|depth|threshold)", key) or not close:
             hint += " (--observable NAME adds one)"
         raise InputError(f"[{section}] has the unknown key {key!r} (pyhier's name goes on the left): {hint}")
     return known[key]

@@ -1,20 +1,20 @@
 """The ``[catalog]`` table of a config: where the data are and what their columns mean."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from pyhier.config_files import CATALOG_FOLDER, read_settings, subtables
 from pyhier.errors import InputError
 
-CATALOG_FOLDER = "{catalog}"
 CLUSTER_ID = "{cluster_id}"
 
+Noise = Literal["lognormal", "normal", "poisson", "sz"]
 Check = Literal[
     "radius", "amplitude", "sign", "errors", "cross_shear", "sources", "zeros", "repeats", "boost"
 ]
@@ -59,6 +59,7 @@ class CatalogConfig(TableConfig, frozen=True, forbid_unknown_fields=True, kw_onl
     files: str | None = None  # in a folder, such as "shear_{cluster_id}.txt"
     constants: dict[str, float | str] = {}
     observables: tuple[str, ...] = ()  # further properties of a cluster, such as "T"
+    noise: dict[str, Noise] = {}  # of observables; a whole config states it in [observables.NAME]
     reduced: bool = True  # whether the signal carries the factor 1 / (1 - kappa)
     min_radius: str | None = None
     max_radius: str | None = None
@@ -76,6 +77,25 @@ class CatalogConfig(TableConfig, frozen=True, forbid_unknown_fields=True, kw_onl
     def resamples(self) -> int | None:
         """How many resamples the covariance was estimated from, or None if it is exact."""
         return self.covariance.resamples if self.covariance else None
+
+    def noise_of(self, observable: str) -> Noise:
+        return self.noise.get(observable, "lognormal")
+
+    def with_observables(self, noise: Mapping[str, Noise]) -> "CatalogConfig":
+        """The same config, which also reads the observables of the tables ``[observables.NAME]``.
+
+        ``noise`` is that of each table, by name. An observable with an entry in ``self.noise`` is read too.
+        """
+        for name, kind in noise.items():
+            if self.noise.get(name, kind) != kind:
+                raise InputError(
+                    f"{name} has {self.noise[name]} noise in [catalog], but {kind} noise in "
+                    f"[observables.{name}]. State it only in the second"
+                )
+        stated = self.noise | dict(noise)
+        further = [name for name in stated if name not in self.observables]
+        not_lognormal = {name: kind for name, kind in stated.items() if kind != "lognormal"}
+        return replace(self, observables=(*self.observables, *further), noise=not_lognormal)
 
     def resolved(self, base: Path) -> "CatalogConfig":
         """The same config, with paths that were relative to the folder `base` made absolute."""
@@ -99,19 +119,21 @@ class CatalogConfig(TableConfig, frozen=True, forbid_unknown_fields=True, kw_onl
 
 
 def as_config(config: CatalogConfig | Mapping[str, Any] | str | os.PathLike | None) -> CatalogConfig:
-    """Validate a config given as an object, a dict of its keys or the path of a TOML file."""
-    origin, base, keys = "config", Path.cwd(), config
+    """Validate a config given as an object, a dict of its keys or the path of a TOML file.
+
+    Of a file, the table ``[catalog]`` is taken, and the name and noise of each ``[observables.NAME]``.
+    """
+    origin, keys, noise = "config", config, {}
     if isinstance(config, str | os.PathLike):
-        origin, base = str(config), Path(config).parent
-        try:
-            keys = tomllib.loads(Path(config).read_text(encoding="utf-8-sig")).get("catalog", {})
-        except OSError as error:
-            raise InputError(f"{origin}: {error.strerror}") from None
-        except ValueError as error:
-            raise InputError(f"{origin} is not valid TOML: {error}") from None
+        settings, origin = read_settings(Path(config))
+        keys = settings.get("catalog", {})
+        for name, table in subtables(settings.get("observables")).items():
+            noise[name] = table.get("noise", "lognormal")
+            if noise[name] not in get_args(Noise):
+                raise InputError(f"{origin}: observables.{name}.noise is one of {', '.join(get_args(Noise))}")
     try:
         plain = msgspec.to_builtins({} if keys is None else keys, enc_hook=_builtin)
-        return msgspec.convert(plain, CatalogConfig).resolved(base)
+        return msgspec.convert(plain, CatalogConfig).resolved(Path.cwd()).with_observables(noise)
     except (msgspec.ValidationError, TypeError) as error:
         raise InputError(f"{origin}, [catalog]: {error}") from None
 

@@ -7,6 +7,7 @@ from pyhier.catalog.plausibility import cross_shear_test
 from pyhier.catalog.table import listing
 from pyhier.lensing.cosmology import Cosmology
 
+_TITLE_WIDTH = 16
 _ONE_PLANE = (
     "Each z_source is treated as a single source plane. If it is the mean of a broad distribution, the "
     "masses will be too low: give instead the columns beta and beta2 (the means of D_ls/D_s and of its "
@@ -59,7 +60,7 @@ def describe(catalog: Catalog, cosmology: Cosmology) -> str:
         verdict = "as noise gives" if test[2] else "which is far from 1"
         facts["cross shear"] = f"chi-square {test[0]:.2f} per bin over {test[1]:,} bins, {verdict}"
     facts |= _properties(catalog, cosmology)
-    lines = [catalog.origin, *(f"  {name:<16} {text}" for name, text in facts.items())]
+    lines = [catalog.origin, *(f"  {name:<{_TITLE_WIDTH}} {text}" for name, text in facts.items())]
     notes = [*catalog.notes, *[_ONE_PLANE] * (catalog.z_source is not None)]
     for title, entries in ("Columns", catalog.reading), ("Notes", notes):
         lines += ["", title, *(f"  {entry}" for entry in entries)] if entries else []
@@ -71,24 +72,44 @@ def _spread(values: np.ndarray) -> str:
     return low if low == high else f"{low} to {high} (median {np.median(values):.3g})"
 
 
+def _observable(catalog: Catalog, name: str) -> list[str]:
+    """Lines on one observable: its values and their noise, and then any limits, depths and thresholds."""
+    assert catalog.observed_covariance is not None
+    place, noise = catalog.observables.index(name), catalog.config.noise_of(name)
+    values, errors = (catalog.column(field, name) for field in ("measured", "measured_err"))
+    known = ~np.isnan(values)
+    values, errors = values[known], errors[known]
+    text = f"{len(values):,} clusters"
+    if len(values):
+        text += f": {_spread(values)}; "
+        if noise != "lognormal":
+            text += f"{noise} noise" + (f", with an error of {_spread(errors)}" if errors.any() else "")
+        else:
+            text += f"error of ln {name}, {_spread(errors / values)}" if errors.any() else "exact"
+        linked = np.nan_to_num(catalog.observed_covariance[:, place]).any(axis=0)
+        linked[place] = False
+        if linked.any():
+            text += f", correlated with {listing(np.array(catalog.observables)[linked])}"
+        if not_positive := np.count_nonzero(values <= 0):
+            text += f"; {not_positive:,} at or below zero"
+    lines = [text]
+    titles = {
+        "upper": "an upper limit",
+        "lower": "a lower limit",
+        "depth": "a depth",
+        "threshold": "a threshold",
+    }
+    for field, title in titles.items():
+        column = catalog.column(field, name)
+        if len(given := column[~np.isnan(column)]):
+            others = "; 1 for the others" if field == "depth" and len(given) < len(column) else ""
+            lines.append(f"{title} for {len(given):,}: {_spread(given)}{others}")
+    return lines
+
+
 def _properties(catalog: Catalog, cosmology: Cosmology) -> dict[str, str]:
-    facts = {}
-    if catalog.observed is not None and catalog.observed_covariance is not None:
-        for place, name in enumerate(catalog.observables):
-            known = ~np.isnan(catalog.observed[:, place])
-            text = f"{np.count_nonzero(known):,} clusters"
-            if known.any():
-                row = catalog.observed_covariance[known, place]
-                text += f": {_spread(np.exp(catalog.observed[known, place]))}; "
-                text += (
-                    f"error of ln {name}, {_spread(np.sqrt(row[:, place]))}"
-                    if row[:, place].any()
-                    else "exact"
-                )
-                linked = np.nan_to_num(row).any(axis=0) & (np.arange(row.shape[1]) != place)
-                if linked.any():
-                    text += f", correlated with {listing(np.array(catalog.observables)[linked])}"
-            facts[f"observable {name}"] = text
+    new_line = "\n" + " " * (_TITLE_WIDTH + 3)
+    facts = {f"observable {name}": new_line.join(_observable(catalog, name)) for name in catalog.observables}
     if catalog.survey_index is not None:
         known = ~np.isnan(catalog.survey_index)
         counts = np.bincount(catalog.survey_index[known].astype(int), minlength=len(catalog.surveys))

@@ -11,11 +11,13 @@ from pyhier.catalog import Catalog, CatalogConfig, read_catalog
 from pyhier.config import Config, ConfigLike, load_config
 from pyhier.errors import InputError
 from pyhier.run import store
+from pyhier.specification import ObservableConfig
 
 SAMPLE_NOTE = (
     "No catalogue was given, so this is a fit of the built-in sample: 38 simulated XXL-like clusters."
 )
 _AT_FIT_TIME = ("min_radius", "max_radius", "accept")
+_ALREADY_READ = "but this catalogue is already read"
 
 
 def _applied_to(catalog: Catalog, wanted: CatalogConfig) -> CatalogConfig:
@@ -23,13 +25,49 @@ def _applied_to(catalog: Catalog, wanted: CatalogConfig) -> CatalogConfig:
     default, changes = CatalogConfig(), {}
     for key in CatalogConfig.__struct_fields__:
         value = getattr(wanted, key)
-        if key != "path" and value not in (getattr(default, key), getattr(catalog.config, key)):
+        if key not in ("path", "observables", "noise") and value not in (
+            getattr(default, key),
+            getattr(catalog.config, key),
+        ):
             if key not in _AT_FIT_TIME:
-                raise InputError(
-                    f"catalog.{key} is set, but this catalogue is already read; give it to read_catalog"
-                )
+                raise InputError(f"catalog.{key} is set, {_ALREADY_READ}; give it to read_catalog")
             changes[key] = value
     return replace(catalog.config, **changes)
+
+
+def reading_settings(config: Config) -> CatalogConfig:
+    """The table ``[catalog]``, with the name and noise of each table ``[observables.NAME]``."""
+    return config.catalog.with_observables({name: table.noise for name, table in config.observables.items()})
+
+
+def _check_observables(catalog: Catalog, config: Config) -> None:
+    """Refuse a config that asks for other observables than those of a catalogue that is already read."""
+    wanted = reading_settings(config).observables
+    if absent := [name for name in wanted if name not in catalog.observables]:
+        raise InputError(
+            f"the config names {absent[0]}, which is not an observable of this catalogue. It is already "
+            f'read, so give read_catalog the config file, or {{"observables": ["{absent[0]}"]}}'
+        )
+    if config.catalog.observables and set(wanted) != set(catalog.observables):
+        raise InputError(f"catalog.observables is set, {_ALREADY_READ}; give it to read_catalog")
+
+
+def _with_one_noise(catalog: Catalog, config: Config) -> tuple[Catalog, Config]:
+    """The two, agreed on each observable's noise: that of its table, or else that which it was read with."""
+    read_with = catalog.config.noise | config.catalog.noise
+    tables, notes = dict(config.observables), []
+    for name in filter(read_with.__contains__, catalog.observables):
+        table = tables.setdefault(name, ObservableConfig(noise=read_with[name]))
+        if table.noise != read_with[name]:
+            notes.append(
+                f"{name} was read with {read_with[name]} noise, but is fitted with the {table.noise} noise "
+                f"of [observables.{name}]."
+            )
+    noise = {name: table.noise for name, table in tables.items() if table.noise != "lognormal"}
+    catalog = dataclasses.replace(
+        catalog, config=replace(catalog.config, noise=noise), notes=(*catalog.notes, *notes)
+    )
+    return catalog, replace(config, observables=tables)
 
 
 def _is_stored(source: Any) -> bool:
@@ -38,17 +76,15 @@ def _is_stored(source: Any) -> bool:
 
 def open_catalog(source: Any, config: Config) -> tuple[Catalog, Config]:
     """The catalogue as the fit will use it, and settings that will find it again."""
-    source, settings = config.catalog.path if source is None else source, config.catalog
+    source, settings = config.catalog.path if source is None else source, reading_settings(config)
     if source is None:
         from pyhier.simulation import simulate
 
         catalog = read_catalog(simulate("xxl", seed=1).columns, settings)
         catalog = dataclasses.replace(catalog, notes=(SAMPLE_NOTE, *catalog.notes))
     elif _is_stored(source):
-        catalog, settings = (
-            store.stored_catalog(Path(source)),
-            replace(settings, path=os.path.abspath(source)),
-        )
+        catalog = store.stored_catalog(Path(source))
+        settings = replace(config.catalog, path=os.path.abspath(source))
     elif isinstance(source, str | os.PathLike):
         if os.path.exists(stored := Path(source, store.DRAWS)):
             raise InputError(f"{source} is a run. To fit its catalogue again, name {stored}")
@@ -57,11 +93,12 @@ def open_catalog(source: Any, config: Config) -> tuple[Catalog, Config]:
     else:  # no file need match an object in memory, so the run's own copy stands for it
         catalog = source if isinstance(source, Catalog) else read_catalog(source, settings)
         settings = CatalogConfig(path=store.DRAWS, accept=(*catalog.config.accept, *settings.accept))
-    applied = (
-        _applied_to(catalog, config.catalog)
-        if isinstance(source, Catalog) or _is_stored(source)
-        else catalog.config
-    )
+    applied = catalog.config
+    if isinstance(source, Catalog) or _is_stored(source):
+        _check_observables(catalog, config)
+        applied = _applied_to(catalog, config.catalog)
+    catalog, config = _with_one_noise(catalog, config)
+    settings = replace(settings, noise={})  # a run states it once, in [observables.NAME]
     return catalog.prepared(config.cosmology, applied), replace(config, catalog=settings)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyhier.catalog import arrow, checks, limits
-from pyhier.catalog.catalog import Catalog
+from pyhier.catalog.catalog import Catalog, has_measurement
 from pyhier.catalog.readers import observables, surveys
 from pyhier.catalog.readers.per_cluster import Gatherer, Part
 from pyhier.catalog.table import Problems, listing
@@ -30,9 +30,9 @@ def attach(catalog: Catalog, parts: list[Part], notes: list[str]) -> Catalog:
             )
         checks.check_offsets(offset, problems)
     if names:
-        observed, covariance = observables.measure(gatherer, names, notes)
-        kept = lensed | ~np.isnan(observed).all(axis=1)
-        found.update(observables=names, observed=observed[kept], observed_covariance=covariance[kept])
+        arrays = observables.measure(gatherer, catalog.config, notes)
+        kept = lensed | has_measurement(arrays)
+        found.update({field: array[kept] for field, array in arrays.items()}, observables=names)
     if not kept.all():
         notes.append(f"Dropped the clusters with no usable bin and no observable: {listing(ids[~kept], 5)}.")
     if (bare := kept & ~lensed).any():

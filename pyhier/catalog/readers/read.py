@@ -45,7 +45,8 @@ def read_catalog(
         A file or a folder of files; an astropy, pandas or Arrow table; a mapping of column name to
         array; CLMM clusters; or a dsigma table. By default, the config's ``path``.
     config
-        A `CatalogConfig`, a dict of its keys, or a TOML file whose ``[catalog]`` table holds them.
+        A `CatalogConfig`, a dict of its keys, or a TOML file whose ``[catalog]`` table holds them. A
+        file's tables ``[observables.NAME]`` also name observables to read, and give their noise.
     clusters
         A table in memory with one row per cluster, to join on ``cluster_id``.
 

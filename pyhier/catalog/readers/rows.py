@@ -63,7 +63,7 @@ def gather_rows(table: RawTable, config: CatalogConfig, clusters: RawTable | Non
     if config.covariance_path:
         roles.add("covariance")
     columns.require_roles(table, roles, config.reduced)
-    observables.require_columns([table, *([] if clusters is None else [clusters])], roles, further)
+    observables.require_columns([table, *([] if clusters is None else [clusters])], roles, config)
     if not len(table):
         raise InputError(f"{table.origin} has no rows, so there is no cluster to fit")
 
