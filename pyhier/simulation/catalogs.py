@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from pyhier.catalog import Catalog
+from pyhier.catalog import Catalog, CatalogConfig
+from pyhier.catalog.columns import wanted
 from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
-from pyhier.simulation.observables import Cut, draw_observables
-from pyhier.simulation.population import draw_gaussian, measure_redshifts, true_parameters
+from pyhier.simulation.measurements import Instrument
+from pyhier.simulation.population import (
+    concentration_residuals,
+    draw_gaussian,
+    measure_redshifts,
+    true_parameters,
+)
 from pyhier.simulation.presets import Survey, survey
 from pyhier.simulation.sample import Simulation
 from pyhier.specification import COMPONENTS, Specification
@@ -48,6 +54,13 @@ def _errors(model: Survey, shear: np.ndarray, z: np.ndarray, cosmology: Cosmolog
     return model.shape_noise / np.sqrt(model.source_density * area)
 
 
+def _check_truth(model: Survey, free: list[str]) -> None:
+    if unknown := sorted(set(model.truth) - set(free)):
+        raise InputError(
+            f"simulate.truth names {unknown[0]}, but the free parameters are: {', '.join(free) or 'none'}"
+        )
+
+
 def simulate(
     preset: str = "xxl",
     n: int | None = None,
@@ -64,20 +77,30 @@ def simulate(
         )
     if seed < 0:
         raise InputError("the seed cannot be negative")
+    wanted(CatalogConfig(), tuple(model.observables))  # refuses names that a catalogue cannot have
+    from pyhier.simulation.cuts import cut_of
     from pyhier.simulation.haloes import reshape
-    from pyhier.simulation.lenses import draw_lenses, needs_edges
+    from pyhier.simulation.lenses import draw_lenses, free_parameters, needs_edges
+    from pyhier.simulation.observables import draw_observables
+    from pyhier.simulation.residuals import Correlations
 
     config, rng = config or Specification(), np.random.default_rng(seed)
     x, moments = draw_gaussian(model, rng)
     z, bins = np.expm1(x[:, 2]), _bins(model, model.edges or needs_edges(config))
     redshifts, layout = measure_redshifts(model, z, rng), _layout(model, z, bins, rng)
-    cut = Cut.of(model, config, replace(layout, z_lens=redshifts["z_lens"]))
-    parameters = true_parameters(moments, model, config.population)
+    correlations = Correlations.of(tuple(model.observables), config, model.truth)
+    _check_truth(model, [*free_parameters(config, layout), *correlations.parameters])
+    parameters = true_parameters(moments, model, config, correlations.matrix[:-1, :-1])
+
+    instruments = [Instrument.of(name, law, config, model.n, rng) for name, law in model.observables.items()]
+    cut = cut_of(instruments, config, replace(layout, z_lens=redshifts["z_lens"]))
+    uncorrelated = concentration_residuals(x, moments, rng)
     if cut or model.mixture or config.population.shape != "gaussian" or config.population.needs_pivot:
         x, parts = reshape(x, moments, model, config, cut, rng)
         parameters |= parts
-    true_observables, observed = draw_observables(model, x, cut, rng)
-    lenses = draw_lenses(x, layout, config, model.truth, rng)
+    observed = draw_observables(instruments, x, uncorrelated, correlations, cut, rng)
+    x[:, 1] += moments.regress(1, [0, 2])[1] * (observed.concentration - uncorrelated)
+    lenses = draw_lenses(x, layout, config, model.truth, observed.lensing, rng)
     error = _errors(model, lenses.signal, z, config.cosmology)
     per_bin = {"gt": lenses.signal + error * rng.standard_normal(error.shape) + lenses.noise, "gt_err": error}
 
@@ -92,6 +115,7 @@ def simulate(
         columns["survey"] = np.array(layout.surveys)[layout.survey_index.astype(int)].repeat(model.bins)
     clusters = {"cluster_id": layout.ids, **dict(zip(COMPONENTS, x.T.copy(), strict=True)), **lenses.clusters}
     # A luminosity in erg/s is past the range of float32.
-    columns |= {name: values.repeat(model.bins) for name, values in observed.items()}
-    parameters |= lenses.parameters
-    return Simulation(columns, clusters | true_observables, parameters, tuple(model.observables))
+    columns |= {name: values.repeat(model.bins) for name, values in observed.columns.items()}
+    parameters |= correlations.parameters | lenses.parameters
+    noise = {instrument.name: instrument.noise for instrument in instruments}
+    return Simulation(columns, clusters | observed.truth, parameters, tuple(model.observables), noise)

@@ -17,7 +17,7 @@ from pyhier.population import mixture
 from pyhier.population.mixture import Mixture
 from pyhier.population.published import HeldRelation, published
 from pyhier.runtime.chunks import in_chunks
-from pyhier.simulation.observables import Cut
+from pyhier.simulation.cuts import Cut
 from pyhier.simulation.population import Moments
 from pyhier.simulation.presets import Survey
 from pyhier.specification import PopulationConfig, Specification
@@ -52,13 +52,13 @@ def _draw_masses(
     def work(rows: slice) -> Tensor:
         log_weights = log_density(torch.tensor(ln1pz[rows])).expand(len(levels[rows]), -1)
         if cut:
-            margin = cut.margin(origin[rows, None] + grid.numpy(), ln1pz[rows], rows)
-            log_weights = log_weights + torch.special.log_ndtr(torch.from_numpy(margin))
+            ln_median = cut.instrument.law.median(origin[rows, None] + grid.numpy(), ln1pz[rows])
+            log_weights = log_weights + torch.from_numpy(cut.log_chance(ln_median, rows))
         weights = log_weights.softmax(1)
         if not weights[:, [0, -1]].max() < 1e-4:
             raise InputError(
-                "the selection keeps only absurd masses. Check its threshold against the normalisation and "
-                "mass_slope of its observable"
+                "the selection keeps only absurd masses. Check its threshold against the normalisation, "
+                "mass_slope and error of its observable"
             )
         return torch.searchsorted(weights.cumsum(1), levels[rows]).clamp(max=_CELLS - 1)[:, 0]
 

@@ -18,6 +18,7 @@ from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.population.resolve import resolve_model
 from pyhier.runtime.chunks import in_chunks
+from pyhier.simulation.residuals import LensingResidual
 from pyhier.specification import Specification
 
 _CPU = torch.device("cpu")
@@ -31,12 +32,14 @@ class Lenses(NamedTuple):
     parameters: dict[str, float]  # the effects' free ones
 
 
+def free_parameters(specification: Specification, catalog: Catalog) -> list[str]:
+    """The names of the effects' free parameters."""
+    return list(NuisanceParameters(effects_from(specification.effects), catalog.surveys).free)
+
+
 def _true_values(nuisance: NuisanceParameters, stated: Mapping[str, float]) -> dict[str, float]:
-    if unknown := sorted(set(stated) - set(nuisance.free)):
-        free = ", ".join(nuisance.free) or "none"
-        raise InputError(f"simulate.truth names {unknown[0]}, but the effects' free parameters are: {free}")
     limits = {f"{e.name}_{key}": ends for e in nuisance.effects for key, ends in e.limits.items()}
-    for name, value in stated.items():
+    for name, value in ((name, stated[name]) for name in nuisance.free if name in stated):
         widest = {"fraction": (0, 1), "positive": (0, 1e18)}.get(nuisance.free[name].kind, (-1e18, 1e18))
         low, high = next((ends for key, ends in limits.items() if f"{name}_".startswith(f"{key}_")), widest)
         if not low <= value <= high:
@@ -49,14 +52,21 @@ def _as_one_draw(truth: Mapping[str, float]) -> dict[str, Tensor]:
 
 
 def _lensing_masses(
-    x: np.ndarray, nuisance: NuisanceParameters, u: Mapping[str, Tensor], rng: np.random.Generator
+    x: np.ndarray,
+    nuisance: NuisanceParameters,
+    u: Mapping[str, Tensor],
+    residual: LensingResidual,
+    rng: np.random.Generator,
 ) -> np.ndarray:
+    """ln(lensing mass) of haloes (n, 3). The effects' scatters add up to one residual."""
     ln_mass, _, ln1pz = torch.tensor(x).unbind(1)
-    result = ln_mass
+    mean, noise, variance = ln_mass, torch.zeros_like(ln_mass), torch.zeros_like(ln_mass)
     for effect in nuisance.effects:
         if (moments := effect.lensing_mass(ln_mass, ln1pz, nuisance.for_population(effect, u))) is not None:
-            result = result + moments[0] + moments[1] * torch.tensor(rng.standard_normal(len(x)))
-    return result.numpy()
+            bias, scatter = moments
+            mean, variance = mean + bias, variance + scatter**2
+            noise = noise + scatter * torch.tensor(rng.standard_normal(len(x)))
+    return (mean + residual.own * noise + variance.sqrt() * torch.from_numpy(residual.shared)).numpy()
 
 
 def _offsets(
@@ -119,34 +129,37 @@ def needs_edges(specification: Specification) -> bool:
     return any(effect.does("covariance") for effect in effects_from(specification.effects))
 
 
+def _of_lenses(catalog: Catalog, specification: Specification) -> Specification:
+    """The part of a specification that describes the lenses, resolved, so that any spectrum is read."""
+    model = msgspec.structs.replace(specification.model, average_bins=True)
+    # A correlation names observables, which this catalogue does not have yet.
+    alone = [e.name for e in effects_from(specification.effects) if not e.lensing_mass_correlation()]
+    effects = {name: specification.effects[name] for name in alone}
+    part = Specification(cosmology=specification.cosmology, model=model, effects=effects)
+    part = resolve_model(catalog, part, with_redshift=True)
+    return msgspec.structs.replace(part, effects=specification.effects | part.effects)
+
+
 def draw_lenses(
     x: np.ndarray,
     catalog: Catalog,
     specification: Specification,
     stated: Mapping[str, float],
+    residual: LensingResidual,
     rng: np.random.Generator,
 ) -> Lenses:
     """For haloes (n, 3), in the bins of a catalogue with their true redshifts."""
+    specification = _of_lenses(catalog, specification)
     nuisance = NuisanceParameters(effects_from(specification.effects), catalog.surveys)
     truth, cosmology = _true_values(nuisance, stated), specification.cosmology
-    model = msgspec.structs.replace(specification.model, average_bins=True)
 
     def wanted(method: str) -> bool:
         return any(effect.does(method) for effect in nuisance.effects)
 
     clusters = {}
-    effects = {
-        name: {k: v for k, v in table.items() if k != "correlation"}
-        for name, table in specification.effects.items()
-    }
-    specification = Specification(cosmology=cosmology, model=model, effects=effects)
-    specification = resolve_model(catalog, specification, with_redshift=True)
-    nuisance = NuisanceParameters(
-        effects_from(specification.effects), catalog.surveys
-    )  # with any spectrum read
     u, haloes = _as_one_draw(truth), x[:, :2].copy()
     if wanted("lensing_mass"):
-        haloes[:, 0] = clusters["lnM_lens"] = _lensing_masses(x, nuisance, u, rng)
+        haloes[:, 0] = clusters["lnM_lens"] = _lensing_masses(x, nuisance, u, residual, rng)
     if wanted("offset_density"):
         clusters["offset_mpc"] = _offsets(catalog, nuisance, u, rng)
         catalog = replace(catalog, offset=clusters["offset_mpc"].copy(), offset_unit="Mpc")

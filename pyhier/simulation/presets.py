@@ -14,20 +14,30 @@ _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Small = Annotated[float, Meta(ge=0, le=5)]
 _Correlation = Annotated[float, Meta(gt=-1, lt=1)]
 _Slope = Annotated[float, Meta(ge=-10, le=10)]
+_Value = Annotated[float, Meta(ge=1e-100, le=1e100)]  # of an observable, in any unit
 _Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9]\w*$")]
 
 
 class Observable(Table, frozen=True, kw_only=True):
-    """A power law in halo mass and 1 + z. Its scatter and its measurement error are log-normal."""
+    """A power law in halo mass and 1 + z. Its scatter is log-normal, and its noise is the config's."""
 
-    normalisation: Annotated[float, Meta(ge=1e-100, le=1e100)]  # the median at the pivots, in any unit
+    normalisation: _Value  # the median at the pivots
     pivot_mass: Annotated[float, Meta(ge=1e10, le=1e17)] = 3e14
     pivot_redshift: Annotated[float, Meta(ge=0, le=10)] = 0.5
     mass_slope: _Slope = 1.0
     redshift_slope: _Slope = 0.0
     scatter: Annotated[float, Meta(ge=0.01, le=5)] = 0.2
-    error: _Small = 0.1
+    error: _Small | None = None  # of the logarithm, under lognormal noise
+    linear_error: Annotated[float, Meta(ge=0, le=1e100)] | None = None  # under any other
     missing: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # the share of clusters with no measurement
+    upper_limit: _Value | None = None  # a measurement below it is given only as this limit
+    lower_limit: _Value | None = None  # and so is one that reaches this
+    depth: tuple[_Positive, _Positive] | None = None  # the range of each cluster's factor on the true value
+    threshold: tuple[_Value, _Value] | None = None  # and of its own threshold of selection
+
+    def __post_init__(self) -> None:
+        if self.upper_limit and self.lower_limit and self.upper_limit >= self.lower_limit:
+            raise InputError("values are measured from upper_limit up to lower_limit, which must be larger")
 
     def median(self, ln_mass: Any, ln1pz: Any) -> Any:
         """Of the logarithm."""
@@ -68,7 +78,9 @@ class Survey(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     surveys: dict[_Name, _Positive] = {}  # each one's share of the clusters
     observables: dict[_Name, Observable] = {}
     mixture: Parts | None = None
-    truth: dict[str, float] = {}  # of the effects' free parameters; by default their priors' means
+    truth: dict[
+        str, float
+    ] = {}  # of the effects' free parameters and correlations; by default their priors' means
 
     def __post_init__(self) -> None:
         if np.linalg.eigvalsh(self.correlation)[0] <= 0:

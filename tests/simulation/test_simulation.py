@@ -242,4 +242,5 @@ def test_the_command_simulates_a_survey_config_with_its_richness(tmp_path, capsy
     config = resolve_model(catalog, pyhier.load_config(path), True)
     clusters = Clusters.from_catalog(catalog, config)
     fitted = Population(config, clusters.components, clusters.shear.nuisance).names
-    assert set(json.loads((tmp_path / "mock.truth.json").read_text())["parameters"]) == set(fitted)
+    recorded = json.loads((tmp_path / "mock.truth.json").read_text())["parameters"]
+    assert set(recorded) == set(fitted) - {"norm_lnrichness"}  # the catalogue decides its pivots
