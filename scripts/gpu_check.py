@@ -4,7 +4,7 @@
     python scripts/gpu_check.py --out runs/rehearsal --device cpu -n 2000
 
 It checks that fits on the CPU and on the device agree, times a large plain fit and NumPyro's SVI on the same
-catalogue, times a fit with configs/euclid-richness.toml, and runs the device's tests. Each result is added
+catalogue, times a fit with configs/euclid-survey.toml, and runs the device's tests. Each result is added
 to OUT/results.jsonl as soon as it is known, so a run that is cut short keeps what it has. Name some of the
 steps to run only those.
 
@@ -24,12 +24,13 @@ import pyhier
 
 ROOT = Path(__file__).resolve().parents[1]
 RICHNESS = ROOT / "configs" / "euclid-richness.toml"
+SURVEY = ROOT / "configs" / "euclid-survey.toml"
 DEVICE_TESTS = ["tests/lensing", "tests/likelihood", "tests/marginal/test_integration.py"]
 SECONDS = {
     "agree": 110,
     "plain": 150,
     "peer": 90,
-    "richness": 140,
+    "survey": 140,
     "tests": 90,
 }  # the most that each may take
 
@@ -75,8 +76,8 @@ def plain(options):
     return timed_fits(pyhier.simulate("euclid", options.n, seed=1), None, options)
 
 
-def richness(options):
-    return timed_fits(pyhier.simulate(n=options.n // 10, config=RICHNESS), RICHNESS, options)
+def survey(options):
+    return timed_fits(pyhier.simulate(n=options.n // 10, config=SURVEY), SURVEY, options)
 
 
 def peer(options):

@@ -4,14 +4,18 @@
     python scripts/train_gpu.py --catalog profiles.parquet --out runs/survey
     tensorboard --logdir runs
 
+A simulated catalogue follows the survey model, configs/PRESET-survey.toml, unless --config gives another.
 Run the same command again to finish a fit that was interrupted.
 """
 
 import argparse
 import sys
+from pathlib import Path
 
 import pyhier
 from pyhier.report.terminal import progress_bar, summary_text
+
+CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 
 
 def main():
@@ -24,7 +28,8 @@ def main():
     parser.add_argument("--out", required=True, help="the run directory")
     options = parser.parse_args()
 
-    config = pyhier.load_config(options.config, device=options.device)
+    survey_model = None if options.catalog else CONFIGS / f"{options.preset}-survey.toml"
+    config = pyhier.load_config(options.config or survey_model, device=options.device)
     mock = None
     if options.catalog is None:
         mock = pyhier.simulate(options.preset, options.n, config=config)
