@@ -39,7 +39,8 @@ def draw_observables(
         missing[name] = rng.permutation(n)[: int(law.missing * n)]
     residuals, lensing = correlations.apply(independent, selected)
 
-    truth, columns = {}, {}
+    truth: dict[str, np.ndarray] = {}
+    columns: dict[str, np.ndarray] = {}
     for instrument in instruments:
         name = instrument.name
         ln_true = truth[f"ln{name}"] = medians[name] + instrument.law.scatter * residuals[name]

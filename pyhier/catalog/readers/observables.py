@@ -104,7 +104,8 @@ def _read(gatherer: Gatherer, name: str, noise: Noise) -> _Observable:
     with np.errstate(all="ignore"):
         ln_error = error / positive
         if noise == "lognormal" and len(errors) == 2:
-            ln_error = _half_width(name, positive, *errors, problems)
+            low, high = errors
+            ln_error = _half_width(name, positive, low, high, problems)
             error = np.where(has_value, ln_error * positive, error)
     error = np.where(has_value | has_limit, error, np.nan)
     further = (field.values for field in (upper, lower, depth, threshold))
