@@ -85,7 +85,8 @@ def _best_of_grid(clusters: Clusters, prior: Gaussian) -> Tensor:
 
 def find_peaks(clusters: Clusters, prior: Gaussian) -> Gaussian:
     """The Gaussian that fits the peak of each cluster's posterior, `relative_to` its prior."""
-    clusters = replace(clusters, shear=clusters.shear.to(torch.float64)).at_level(_LEVEL)
+    shear = replace(clusters.shear.to(torch.float64), compiled=False)  # too few to repay another compile
+    as_given, clusters = clusters, replace(clusters, shear=shear).at_level(_LEVEL)
     size = len(prior.names)
     best = _search(clusters, prior, torch.zeros_like(prior.mean), cross=True)
 
@@ -100,7 +101,7 @@ def find_peaks(clusters: Clusters, prior: Gaussian) -> Gaussian:
     doubtful = poor_fit(clusters, best[0], 3).nonzero()[:, 0]
     if len(doubtful):
         part = clusters.select(doubtful)
-        try_again(doubtful, _best_of_grid(part, prior.select(doubtful))[:, None], cross=False)
+        try_again(doubtful, _best_of_grid(as_given.select(doubtful), prior.select(doubtful))[:, None], cross=False)
         # A strong lens makes one for each wrong guess at which bins lie inside its critical curve.
         strong = doubtful[part.shear.largest_shear() > _STRONG_SHEAR]
         if len(strong):

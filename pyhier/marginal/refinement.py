@@ -67,19 +67,25 @@ class Goal(NamedTuple):
     overhead: float  # ns to measure the error again, which every step bears
 
 
-def _sums(errors: Tensor) -> Tensor:
-    """What adds up over clusters, (n, P + 1): the error at each probe, and its variance over the probes."""
-    errors = errors.nan_to_num(_HUGE, _HUGE, -_HUGE)
-    return torch.cat([errors, errors.var(1, keepdim=True) if len(errors) else errors[:, :1]], 1)
+class _Summed(NamedTuple):
+    """The errors of n clusters at P probes."""
+
+    by_cluster: Tensor  # (n, P), finite
+    variance: Tensor  # (n,), of each over the probes
+    whole: Tensor  # (P + 1,): over all processes, the sum at each probe, and then that of the variances
+
+    @classmethod
+    def of(cls, errors: Tensor, processes: ProcessGroup) -> "_Summed":
+        if not errors.sum().isfinite():
+            errors = errors.nan_to_num(_HUGE, _HUGE, -_HUGE)
+        count = errors.shape[1]
+        variance = ((errors.norm(dim=1) ** 2 - errors.sum(1) ** 2 / count) / (count - 1)).clamp(min=0)
+        return cls(errors, variance, processes.sum(torch.cat([errors.sum(0), variance.sum()[None]]).double()))
 
 
 def _size(sums: Tensor) -> Tensor:
     """The sd of a summed error. Errors that happen to cancel count as if they were independent."""
     return torch.maximum(sums[..., :-1].std(-1), sums[..., -1].clamp(min=0).sqrt())
-
-
-def _size_of(errors: Tensor, processes: ProcessGroup) -> Tensor:
-    return _size(processes.sum(_sums(errors).sum(0, dtype=torch.float64)))
 
 
 def extrapolate(last: Tensor, before: Tensor, processes: ProcessGroup) -> tuple[Tensor, Tensor]:
@@ -89,31 +95,38 @@ def extrapolate(last: Tensor, before: Tensor, processes: ProcessGroup) -> tuple[
     is the cluster's own ratio or the whole sample's, whichever is worse. From r = 1/2 the last change counts
     in full. Returns the remainder and r, (n, 1).
     """
-    overall = _size_of(last, processes) / _size_of(before, processes)
-    own = (_sums(last)[:, -1:] / _sums(before)[:, -1:]).sqrt()
+    later, earlier = _Summed.of(last, processes), _Summed.of(before, processes)
+    overall = _size(later.whole) / _size(earlier.whole)
+    own = (later.variance / earlier.variance).sqrt()[:, None]
     ratio = torch.fmax(own, overall.to(own.dtype)).nan_to_num(0).clamp(max=1)
     return last * (ratio / (1 - ratio)).clamp(max=1), ratio
 
 
-def _steps(error: Error, sums: Tensor, whole: Tensor, processes: ProcessGroup) -> Iterable[Step]:
+def _steps(error: Error, summed: _Summed, processes: ProcessGroup) -> Iterable[Step]:
     """Each remedy for all clusters, or for ever more of the worst, or for those where it saves time."""
-    variance, before = sums[:, -1], float(_size(whole)) ** 2
-    largest = max(processes.gather(float(variance.max()) if len(variance) else 0.0))
+    errors, variance, whole = summed
+    before, largest = (
+        float(_size(whole)) ** 2,
+        max(processes.gather(float(variance.max()) if len(variance) else 0.0)),
+    )
     rank = (largest / variance).log2().nan_to_num(_RANKS, _RANKS).clamp(0, _RANKS - 1).long()
     for name, cost, take, keeps in error.remedies:
         step = partial(Step, name, error.cause)
         if not cost.ndim:
-            left = float(_size_of(error.by_cluster * keeps, processes))
+            left = float(_size(_Summed.of(errors * keeps, processes).whole))
             yield step(before - left**2, float(processes.sum(cost)), take, lambda: rank >= 0)
             continue
         saving = float(processes.sum(cost.clamp(max=0).sum()))
         yield step(0.0, saving, take, partial(cost.lt, 0))
 
         own_rank = rank.masked_fill(~cost.isfinite(), _RANKS)
-        by_rank = whole.new_zeros(_RANKS + 1, len(whole)).index_add_(0, own_rank, sums.double())
-        costs = whole.new_zeros(_RANKS + 1).index_add_(0, own_rank, cost)
-        remaining = _size(whole - processes.sum(by_rank[:-1]).cumsum(0)).tolist()
-        for k, spent in enumerate(processes.sum(costs[:-1]).cumsum(0).tolist()):
+        at_probes, of_variances, costs = (
+            values.new_zeros(_RANKS + 1, *values.shape[1:]).index_add_(0, own_rank, values)[:-1].double()
+            for values in (errors, variance, cost)
+        )
+        by_rank = processes.sum(torch.column_stack([at_probes, of_variances]))
+        remaining = _size(whole - by_rank.cumsum(0)).tolist()
+        for k, spent in enumerate(processes.sum(costs).cumsum(0).tolist()):
             yield step(before - remaining[k] ** 2, spent, take, partial(own_rank.le, k))
 
 
@@ -122,9 +135,9 @@ def assess(errors: Iterable[Error], processes: ProcessGroup) -> Assessment:
     totals = {}
     steps: list[Step] = []
     for error in errors:
-        sums = _sums(error.by_cluster)
-        totals[error.cause] = processes.sum(sums.sum(0, dtype=torch.float64))
-        steps += _steps(error, sums, totals[error.cause], processes)
+        summed = _Summed.of(error.by_cluster, processes)
+        totals[error.cause] = summed.whole
+        steps += _steps(error, summed, processes)
     causes = {cause: float(_size(total)) for cause, total in totals.items()}
     together = float(_size(torch.stack(list(totals.values())).sum(0)))
     return Assessment(max(together, sum(size**2 for size in causes.values()) ** 0.5), causes, steps)

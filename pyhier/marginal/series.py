@@ -6,6 +6,7 @@ end of a sequence of refinements, and is estimated from the last two of them by 
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -199,41 +200,52 @@ class Series:
         each = over_all_draws / self._workspace.expected_draws
         return torch.tensor(each * len(self.rows), dtype=torch.float64, device=self.rows.device)
 
-    def _handing_over(self, last: Tensor, doubt: Tensor) -> Tensor:
-        """About how many ns each cluster spends out of range, if the probes have these last terms."""
-        workspace = self._workspace
-        outside = ~(last.abs() < _RANGE) | (doubt > SAMPLING_DOUBT)
+    def _handing_over(self, outside: Tensor, doubt: Tensor) -> Tensor:
+        """About how many ns each cluster spends out of range, given its share of the probes that are."""
+        workspace, whole_draws = self._workspace, (doubt > SAMPLING_DOUBT).double().mean()
         each = workspace.direct_cost(self.rows, workspace.levels[self.rows])
-        return workspace.expected_draws * outside.double().mean(1) * each
+        return workspace.expected_draws * (outside + whole_draws) * each
 
     def errors(self, probes: PopulationDraws) -> Iterator[Error]:
         workspace, expansion, processes = self._workspace, self.expansion, self._workspace.processes
         generations, levels = expansion.generations, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
-        change, outside = self._sum(slice(None), coefficients)
-        doubt = self._doubt(coefficients) if len(self.rows) else change.sum(0)
-        scale = 1 / (1 + change).clamp(min=1e-6)
-        in_range = ~(outside | (doubt > SAMPLING_DOUBT))  # the rest is integrated directly
+        doubt = self._doubt(coefficients) if len(self.rows) else coefficients.new_zeros(probes.size)
+        short, is_read = coefficients[:, self._short_terms], doubt <= SAMPLING_DOUBT
 
-        short, weight = coefficients[:, self._short_terms], scale * in_range
-        last = contract(self._averages[:, self._short_terms] - self._coarser[0], survey, short) * weight
-        before = contract(self._coarser[0] - self._coarser[1], survey, short) * weight
+        # As shares of Z: the last two generations, and what the last two rules changed.
+        shares = coefficients.new_empty(4, len(self.rows), probes.size)
+        outside = coefficients.new_empty(2, len(self.rows))  # the share of the probes: now, and if longer
+
+        def work(rows: slice) -> None:
+            averages, own = self._averages[rows], survey[rows]
+            earlier, before, last = (
+                contract(averages[:, k], own, coefficients[:, k]) for k in expansion.thirds
+            )
+            scale = earlier.add_(before).add_(last).add_(1).clamp_(min=1e-6).reciprocal_()
+            size = (last * scale).abs_()
+            # Each pair's next terms fall as its last ones did. If those rose, a longer series gains nothing.
+            next_size = size * (last / before).abs_().clamp_(max=1)
+            outside[:, rows] = (
+                (torch.stack([size, next_size]) >= _RANGE).float().mean(2) if size.max() >= _RANGE else 0
+            )
+            weight = scale.mul_(size.lt_(_RANGE)).mul_(is_read)  # the rest is integrated directly
+            rules = averages[:, self._short_terms], self._coarser[0][rows], self._coarser[1][rows]
+            changes = [contract(finer - coarser, own, short) for finer, coarser in pairwise(rules)]
+            for share, value in zip(shares, (last, before, *changes), strict=True):
+                torch.mul(value, weight, out=share[rows])
+
+        list(each_chunk(work, len(self.rows), 4 * probes.size, self.rows.device))
         finer = Remedy("a finer rule", self._cost(generations, levels + 1)[0], self._raise_level)
-        yield Error("the series' rule", extrapolate(last, before, processes)[0], [finer])
+        yield Error("the series' rule", extrapolate(shares[2], shares[3], processes)[0], [finer])
 
-        before, last = (
-            contract(self._averages[:, k], survey, coefficients[:, k]) * scale for k in expansion.thirds[1:]
-        )
-        error, keeps = extrapolate(last * in_range, before * in_range, processes)
-        now = self._cost(generations, levels)[1] + self._handing_over(last, doubt)
+        error, keeps = extrapolate(shares[0], shares[1], processes)
+        now = self._cost(generations, levels)[1] + self._handing_over(outside[0], doubt)
         elsewhere = self._fallback.cost(self.rows, levels - 1)
         remedies = [Remedy("fewer clusters on the series", elsewhere - now, self._give_up)]
         if self._is_allowed(generations + 1):
-            # Each pair's new last terms fall as its present ones did. If those rose, it gains nothing.
-            predicted = last * (last / before).abs().nan_to_num(1).clamp(max=1)
-            fall = ((predicted * ~outside).norm(dim=0) / (last * ~outside).norm(dim=0)).nan_to_num(1)
             once, later = self._cost(generations + 1, levels.clamp(min=level_for_degree(2 * generations + 2)))
-            cost = once + later + self._handing_over(predicted, doubt * fall.clamp(1e-3, 1)) - now
+            cost = once + later + self._handing_over(outside[1], doubt * keeps.mean().clamp(min=0.1)) - now
             remedies.append(
                 Remedy("a longer series", cost.sum(), lambda _: self._expand(generations + 1), keeps)
             )

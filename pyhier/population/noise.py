@@ -156,6 +156,8 @@ class Measured(NamedTuple):
         value = value.where(self.side == 0, 0.0)
         if self.has_limits:
             beyond = log_beyond(self.noise, self.y, self.sigma, h + self.ln_depth, self.side.nan_to_num(1))
+            if self.noise == "sz":  # a halo that is never detected is below any limit
+                beyond = beyond.where((self.side > 0) | (h + self.ln_depth > _LN_SZ_FLOOR), 0.0)
             value = beyond.where(self.side.abs() == 1, value)
         return value.to(ln_observable.dtype).expand_as(ln_observable)
 

@@ -212,7 +212,8 @@ def with_relations(catalog: "Catalog", specification: S) -> S:
     """A specification that has its pivots, with every number or prior of every relation."""
     population, observables = specification.population, {}
     for j, name in enumerate(catalog.observables):
-        table, values = specification.observables.get(name, ObservableConfig()), rough_logarithms(catalog, j)
+        as_read = ObservableConfig(noise=catalog.config.noise.get(name, "lognormal"))
+        table, values = specification.observables.get(name, as_read), rough_logarithms(catalog, j)
         table, values = (
             replace(table, limits=_has_limits(catalog, name)),
             values if len(values) else np.zeros(1),
