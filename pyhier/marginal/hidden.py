@@ -40,7 +40,7 @@ class HiddenNodes(NamedTuple):
 
 def _node_count(has_edge: bool, level: int) -> int:
     """A smooth factor needs only a node or two more than a series has generations."""
-    return 8 + 6 * level if has_edge else 3 + level
+    return 14 + 6 * level if has_edge else 3 + level
 
 
 def node_count(factors: Sequence[Factor], level: int) -> int:

@@ -101,7 +101,9 @@ def find_peaks(clusters: Clusters, prior: Gaussian) -> Gaussian:
     doubtful = poor_fit(clusters, best[0], 3).nonzero()[:, 0]
     if len(doubtful):
         part = clusters.select(doubtful)
-        try_again(doubtful, _best_of_grid(as_given.select(doubtful), prior.select(doubtful))[:, None], cross=False)
+        try_again(
+            doubtful, _best_of_grid(as_given.select(doubtful), prior.select(doubtful))[:, None], cross=False
+        )
         # A strong lens makes one for each wrong guess at which bins lie inside its critical curve.
         strong = doubtful[part.shear.largest_shear() > _STRONG_SHEAR]
         if len(strong):

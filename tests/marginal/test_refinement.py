@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyhier.marginal import refinement
-from pyhier.marginal.refinement import Error, Remedy
+from pyhier.marginal.refinement import Error, Goal, Remedy
 from pyhier.runtime.processes import ProcessGroup
 
 PATTERN = torch.tensor([[1.0, -1, 0], [0, 2, -2]], dtype=torch.float64)  # two clusters at three probes
@@ -29,7 +29,7 @@ def test_a_cluster_that_converges_slowly_does_not_hide_in_the_sample():
     torch.testing.assert_close(refinement.extrapolate(last, before, ProcessGroup())[0][0], last[0])
 
 
-def refine(costs, budget):
+def refine(costs, budget, needed=0.1):
     """An error of 1, which each remedy halves, towards 0.1: the remedies taken, the error and the budget."""
     taken = []
 
@@ -40,7 +40,9 @@ def refine(costs, budget):
         ]
         return refinement.assess([Error("rule", PATTERN[:1] / 2 ** len(taken), remedies)], ProcessGroup())
 
-    found, left = refinement.refine(measure, 0.1, budget, overhead=1, report=lambda *_: None)
+    found, left = refinement.refine(
+        measure, Goal(needed, 0.1, cheap=5, overhead=1), budget, report=lambda *_: None
+    )
     return taken, found.error, left
 
 
@@ -52,3 +54,8 @@ def test_the_cheaper_remedy_is_taken_until_the_error_passes(costs):
 @pytest.mark.parametrize(("budget", "steps"), [(0, 0), (25, 2)])
 def test_refinement_ends_when_its_budget_is_spent(budget, steps):
     assert refine({"only": 9.0}, budget) == (["only"] * steps, 0.5**steps, budget - 10 * steps)
+
+
+@pytest.mark.parametrize(("cost", "steps"), [(3.0, 4), (9.0, 2)])
+def test_an_error_that_already_passes_is_reduced_only_cheaply(cost, steps):
+    assert refine({"only": cost}, budget=1000, needed=0.3)[0] == ["only"] * steps

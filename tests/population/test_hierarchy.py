@@ -16,11 +16,12 @@ from pyhier.likelihood.forward import Haloes
 from pyhier.marginal import cluster_posteriors, refinement, series
 from pyhier.marginal.closed_terms import ClosedTerms
 from pyhier.marginal.likelihood import MarginalLikelihood
+from pyhier.marginal.refinement import Goal
 from pyhier.population.draws import LENSING_MASS, PopulationDraws
 from pyhier.population.gaussian import Gaussian
 from pyhier.population.population import Population
 from pyhier.population.published import LN_MASS_RANGE
-from pyhier.population.selection import MASS_NODES, describe_clusters, log_selection
+from pyhier.population.selection import MASS_NODES, SimpleCuts, describe_clusters, log_selection
 from pyhier.run.inputs import open_catalog
 from pyhier.runtime.context import RunContext, seeded
 from pyhier.runtime.processes import ProcessGroup
@@ -53,7 +54,8 @@ def about_the_mode(clusters, population, widening, count):
 
 
 def moments(population, u):
-    named = dict(zip(population.names, population.parameters(u).tolist(), strict=True)) | population.fixed
+    values = population.reported(population.constrain(u[None])[0], [*population.names, *population.hidden])
+    named = {name: float(value) for name, value in values.items()} | population.fixed
     names = population.components
     omega = [[named.get(f"rho_{a}_{b}", named.get(f"rho_{b}_{a}", 1)) for a in names] for b in names]
     mu, tau = (np.array([named[f"{kind}_{name}"] for name in names]) for kind in ("mu", "tau"))
@@ -161,44 +163,62 @@ def test_a_parent_far_below_its_cut_stays_on_the_series():
 
 
 def test_a_longer_series_comes_before_tables_for_many(monkeypatch):
-    monkeypatch.setattr(series, "first_generations", lambda _: 2)
+    monkeypatch.setattr(series.Series, "_plan", lambda *_: 2)
     marginal, draws = series_about_the_mode("observable", 2000, 0.7)
     before = true_error(marginal, draws)
     assert marginal.refine(draws, 0.02) < 0.03 and true_error(marginal, draws) < min(0.02, before / 2)
     assert marginal.integrators[1].expansion.generations > 2 and marginal.census()["clusters_on_tables"] < 100
 
 
-def test_observables_have_the_stated_prior_on_slopes_and_scatter():
-    priors = {"observables": {"T": {"mass_slope_mean": 0.6, "mass_slope_sd": 0.2, "scatter_rate": 9}}}
-    _, config, _, population = model("two_observables", 30, priors=priors)
-    paper, differences = Population(config), []
+def test_the_priors_are_on_the_numbers_that_papers_quote():
+    """They are checked on slopes, scatters and correlations that are regressed from the whole covariance."""
+    table = {"mass_slope": {"mean": 0.6, "sd": 0.2}, "scatter": {"mean": 0.15, "sd": 0.075}}
+    _, config, _, population = model("two_observables", 30, observables={"T": table})
+    pivots = np.log([config.population.pivot_mass, 1 + config.population.pivot_redshift])
+    paper, differences = Population(pyhier.Config()), []
 
-    def stated(u):
-        mean, tau, rho = population.parameters(u)[:20].split([5, 5, 10])
-        upper = u.new_zeros(5, 5).index_put(tuple(torch.triu_indices(5, 5, 1)), rho)
-        covariance = tau[:, None] * (upper + upper.T + torch.eye(5)) * tau
-        values = []
-        for i in (3, 4):
-            slopes = torch.linalg.solve(covariance[:i, :i], covariance[:i, i])
-            values += [mean[i, None], slopes, (covariance[i, i] - slopes @ covariance[:i, i]).sqrt()[None]]
-        return torch.cat(values)
+    def quoted(u):
+        named = dict(zip(population.names, population.parameters(u), strict=True))
+        names = population.components
+        mean, tau = (torch.stack([named[f"{kind}_{name}"] for name in names]) for kind in ("mu", "tau"))
+        rho = [
+            [named.get(f"rho_{a}_{b}", named.get(f"rho_{b}_{a}", tau[0] ** 0)) for a in names] for b in names
+        ]
+        covariance = tau[:, None] * torch.stack([torch.stack(row) for row in rho]) * tau
+        slopes = torch.linalg.solve(covariance[[0, 2]][:, [0, 2]], covariance[[0, 2]])
+        residual = (covariance - covariance[[0, 2]].T @ slopes)[[1, 3, 4]][:, [1, 3, 4]]
+        scatter = residual.diagonal().sqrt()
+        norm = mean + (torch.tensor(pivots) - mean[[0, 2]]) @ slopes
+        correlations = (residual / scatter / scatter[:, None])[[0, 0, 1], [1, 2, 2]]
+        return torch.cat([norm[3:], slopes[:, 3:].flatten(), scatter[1:], correlations])
 
-    for u in population.prior_mean() + 0.5 * torch.tensor(np.random.default_rng(0).normal(size=(4, 20))):
-        expected = (
-            paper.log_prior(u[None, :9])[0]
-            + torch.autograd.functional.jacobian(stated, u)[:, 9:].slogdet()[1]
-        )
-        for prior, (*normal, scatter) in zip(
-            config.priors.observables.values(), np.split(stated(u).numpy(), [5]), strict=True
-        ):
-            means, widths = (
-                [prior.mu_mean, prior.mass_slope_mean, 0, 0, 0],
-                [prior.mu_sd, prior.mass_slope_sd, 1, 3, 1],
-            )
-            expected += stats.norm(means[: len(normal)], widths[: len(normal)]).logpdf(normal).sum()
-            expected += stats.gamma(2, scale=1 / prior.scatter_rate).logpdf(scatter)
+    for u in population.prior_mean() + 0.3 * torch.tensor(np.random.default_rng(0).normal(size=(4, 20))):
+        values, tables = quoted(u).numpy(), config.observables.values()
+        means = [*(table.ln_normalisation.mean for table in tables), 0, 0.6, 0, 0]
+        widths = [*(table.ln_normalisation.sd for table in tables), 2, 0.2, 3, 3]
+        expected = stats.norm(means, widths).logpdf(values[:6]).sum()
+        expected += stats.gamma([2, 4], scale=[1 / 3, 0.0375]).logpdf(values[6:8]).sum()
+        a, b, c = values[8:]
+        expected += np.log(1 - a * a - b * b - c * c + 2 * a * b * c)  # LKJ(2) is the determinant
+        expected += paper.log_prior(u[None, :9])[0]
+        expected += torch.autograd.functional.jacobian(quoted, u)[:, 9:].slogdet()[1]
         differences.append(float(population.log_prior(u[None]) - expected))
+        reported = dict(zip(population.names, population.parameters(u).tolist(), strict=True))
+        names = ("norm_lnT", "slope_lnT_lnM", "scatter_lnT", "corr_lnrichness_lnT")
+        assert [reported[name] for name in names] == pytest.approx(values[[1, 3, 7, 10]])
     assert np.ptp(differences) < 1e-8
+
+
+def test_any_number_of_a_relation_can_be_fixed():
+    tables = {"T": {"mass_slope": 2 / 3, "correlation": {"richness": 0.4}}, "richness": {"scatter": 0.2}}
+    concentration = {"mass_slope": 0, "redshift_slope": 0}
+    *_, population = model("two_observables", 30, observables=tables, concentration=concentration)
+    stated = {"slope_lnT_lnM": 2 / 3, "corr_lnrichness_lnT": 0.4, "scatter_lnrichness": 0.2, "rho_lnM_lnc": 0}
+    assert {name: population.fixed[name] for name in stated} == pytest.approx(stated)
+    with seeded(0, "test"):
+        values = population.parameters(population.sample_prior(200))
+    possible = values[values.isfinite().all(1)]
+    assert len(possible) > 100 and possible.std(0).min() > 1e-3
 
 
 def test_the_jacobian_of_the_coordinates_is_exact():
@@ -245,27 +265,37 @@ def test_the_selection_of_many_clusters_is_summed_over_few_points():
     )
     closed, processes = ClosedTerms(clusters), ProcessGroup()
     refinement.refine(
-        lambda: refinement.assess(closed.errors(draws), processes), 0.01, 1e12, 1, lambda *_: None
+        lambda: refinement.assess(closed.errors(draws), processes),
+        Goal(0.01, 0.01, 0, 1),
+        1e12,
+        lambda *_: None,
     )
-    assert closed._few.shape[1] < 1000
-    assert (closed.log_prob(draws) - closed.of_clusters(draws).sum(0)).std() < 0.01
+    assert closed._selection()[0].points.shape[1] < 1000
+    every = SimpleCuts.of(clusters.cut, describe_clusters(clusters.measurements, clusters.cut))
+    exact = closed.log_redshift(draws, slice(None)) - log_selection(draws, every, None)
+    assert (closed.log_prob(draws) - exact.sum(0)).std() < 0.01
+    assert (closed.of_clusters(draws) - exact).std(1).mean() < 1e-3
 
 
 def under_a_mass_function(partials):
     """ln P_i as a function of points and nodes, and the clusters' points, for ties of richness to mass."""
     *_, clusters, population = model("mass_function", 30)
     u, place = population.prior_mean().repeat(len(partials), 1), population.coordinates.index
-    u[:, place("tau_lnrichness")], u[:, place("partial_rho_lnrichness_lnM")] = -0.5, torch.tensor(partials)
+    rho = (torch.tensor(partials, dtype=torch.float64) / 2).tanh()  # of richness and mass, at an sd of 0.6
+    u[:, place("slope_lnrichness_lnM")] = 0.6 * rho / clusters.mass_function.pivot.width
+    u[:, place("scatter_lnrichness")] = (0.6 * (1 - rho**2).sqrt()).log()
 
     def log_probs(points, nodes=MASS_NODES):
-        return log_selection(population.at(u), points, "lnrichness", clusters.mass_function, nodes)
+        return log_selection(
+            population.at(u), SimpleCuts.of(clusters.cut, points), clusters.mass_function, nodes
+        )
 
     return log_probs, describe_clusters(clusters.measurements, clusters.cut)
 
 
 def test_a_sharp_cut_on_an_exact_proxy_keeps_the_mass_functions_tail():
     log_probs, points = under_a_mass_function([7.0, 16.0])
-    exact = points * torch.tensor([[1], [1], [1], [0]])
+    exact = points * torch.tensor([[1], [1], [1], [0], [1]])
     sharp, sharper = log_probs(exact).T
     torch.testing.assert_close(sharp, sharper, atol=0.02, rtol=0)
     torch.testing.assert_close(sharp, log_probs(exact, 8 * MASS_NODES)[:, 0], atol=0.01, rtol=0)
@@ -293,8 +323,10 @@ def test_the_selection_under_a_mass_function_matches_scipy(slope):
         expected, _ = integrate.quad(
             integrand, *grid[[0, -1]], (cut, blur), points=breaks, epsrel=1e-4, limit=200
         )
-        point = ln1pz.new_tensor([ln1pz, 0, slope * (cut - centre), blur])[:, None]
-        errors[cut, blur] = abs(float(log_selection(draws, point, "lnO", function)) - np.log(expected))
+        point = SimpleCuts(
+            "lnO", *ln1pz.new_tensor([ln1pz, 0, slope * (cut - centre), blur, 0]).view(5, 1, 1)
+        )
+        errors[cut, blur] = abs(float(log_selection(draws, point, function)) - np.log(expected))
     assert max(errors.values()) < 0.01, errors
 
 
