@@ -101,6 +101,13 @@ class ClosedTerms:
             self._known[key] = cells, SimpleCuts.of(cut, cells.points, nodes)
         return self._known[key]
 
+    def few_cuts(self) -> tuple[SimpleCuts, Tensor] | None:
+        """Cuts that stand for those of all the clusters, and how many each stands for; if there are any."""
+        if self._clusters.cut is None:
+            return None
+        cells, cuts = self._selection()
+        return cuts, cells.weights
+
     def _log_selection(self, draws: PopulationDraws, further_halvings: int = 0, finer: int = 1) -> Tensor:
         """The sum of ln P_i, (S,)."""
         cells, cuts = self._selection(further_halvings, finer)

@@ -90,8 +90,8 @@ class Expansion:
     ) -> None:
         self.reference, self.generations, self.grid, self.focus = reference, generations, grid, focus
         self._degree, self._redshift_known = 2 * generations, bool(clusters.measurements.known)
-        self._axes, self._log_focus = self._focused(_without_halo_mass(reference.parts))
-        self._powers = powers(len(self._axes.names), self._degree)
+        self.axes, self._log_focus = self._focused(_without_halo_mass(reference.parts))
+        self._powers = powers(len(self.axes.names), self._degree)
 
         generation = grid.orders[:, None] + (self._powers.sum(1) + 1) // 2
         in_series = (generation <= generations).expand(len(reference.log_weights), -1, -1)
@@ -100,7 +100,7 @@ class Expansion:
         self.keys, self.size = keys[:, sorting], len(sorting)
         starts = [int((self.generation < generations - k).sum()) for k in (1, 0)]
         self.thirds = [slice(*pair) for pair in pairwise([0, *starts, self.size])]
-        self._plan_sums(self._axes.names.index(LENSING_MASS), len(clusters.latents), clusters.device)
+        self._plan_sums(self.axes.names.index(LENSING_MASS), len(clusters.latents), clusters.device)
 
     def places_of(self, other: "Expansion") -> Tensor:
         """Where each term of a shorter expansion about the same reference is in this one."""
@@ -118,9 +118,10 @@ class Expansion:
             return gaussian, 0.0
         return gaussian.times(GaussianFactor(*(field.to(gaussian.mean.device) for field in self.focus)))
 
-    def coefficients(self, draws: PopulationDraws) -> Tensor:
-        """Those of Z / Z(reference) - 1 for S draws, (groups, size, S), in float64."""
-        reference, device = self.reference.to(draws.log_weights.device), draws.log_weights.device
+    def comparable(self, draws: PopulationDraws) -> tuple[Gaussian, Tensor]:
+        """The draws' parts as the series sets them against its ``axes``, and the log of each one's factor."""
+        device = draws.log_weights.device
+        reference = self.reference.to(device)
         parts = _without_halo_mass(draws.parts)
         if self._redshift_known:
             # Z is conditional on the redshift, so its own distribution can be taken as the reference's.
@@ -129,9 +130,15 @@ class Expansion:
             root = torch.cat([parts.root[:, :-1], (slopes * sd)[:, None]], 1)
             parts = Gaussian(parts.names, parts.mean + slopes * (mean - parts.mean[-1]), root)
         focused, log_focus = self._focused(parts)
-        relative = focused.relative_to(self._axes.map(lambda field: field.to(device)))
+        return focused, draws.log_weights + log_focus - (self.reference.log_weights + self._log_focus).to(
+            device
+        )
+
+    def coefficients(self, draws: PopulationDraws) -> Tensor:
+        """Those of Z / Z(reference) - 1 for S draws, (groups, size, S), in float64."""
+        device, (focused, log_scale) = draws.log_weights.device, self.comparable(draws)
+        relative = focused.relative_to(self.axes.map(lambda field: field.to(device)))
         excess = relative.covariance - identity(len(relative.names), relative.mean)
-        log_scale = draws.log_weights + log_focus - (self.reference.log_weights + self._log_focus).to(device)
         taylor = hermite.taylor(relative.mean, excess, self._degree) * log_scale.exp()
 
         part, point, term = self.keys.to(device)
@@ -178,7 +185,7 @@ class Expansion:
         if self.grid.order:
             weights = torch.tensordot(self.grid.to_coefficients.to(weights), weights, 1)
 
-        whole_axes = self._axes.map(lambda field: field[..., k, :].to(clusters.device))
+        whole_axes = self.axes.map(lambda field: field[..., k, :].to(clusters.device))
         axes, posterior = whole_axes.given(measurements.known), frame.within(prior)
         in_axes = posterior.relative_to(axes.from_name(LENSING_MASS)).map(lambda field: field.to(dtype))
         of_mass, *of_others = (hermite.line(u, degree) for u in in_axes.points(rule.nodes))
@@ -218,7 +225,7 @@ class Expansion:
             averages[rows] = by_part[0].T
             return log_terms.logsumexp(0)
 
-        hidden = node_count(clusters.hidden_factors, level) * len(self._axes.names)
+        hidden = node_count(clusters.hidden_factors, level) * len(self.axes.names)
         cost = rule.size * max(4, self._along_mass[0].shape[1] // 2, hidden * bool(clusters.hidden_factors))
         return averages, torch.cat(list(each_chunk(work, len(clusters), cost, clusters.device)))
 

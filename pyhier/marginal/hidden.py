@@ -39,8 +39,8 @@ class HiddenNodes(NamedTuple):
 
 
 def _node_count(has_edge: bool, level: int) -> int:
-    """A smooth factor needs only a node or two more than a series has generations."""
-    return 14 + 6 * level if has_edge else 3 + level
+    """A smooth factor takes a few more than a series on this rule has generations, or it would be aliased."""
+    return 14 + 6 * level if has_edge else 5 + level
 
 
 def node_count(factors: Sequence[Factor], level: int) -> int:

@@ -109,7 +109,9 @@ class MarginalLikelihood:
         self.integrators: list[Integrator] = [fallback]
         if series.worthwhile(workspace, fallback, reference):
             focus = focus_on_sample(clusters, reference, processes)
-            self.integrators.append(Series(workspace, fallback, reference, probes, focus))
+            self.integrators.append(
+                Series(workspace, fallback, reference, probes, focus, self._closed.few_cuts())
+            )
         else:
             fallback.assign(rows, levels.clone())
         self._peak = torch.zeros((), dtype=torch.float64, device=clusters.device)

@@ -3,6 +3,7 @@
 A pair of a cluster and a draw is in range if the last terms are a small share of the sum. Within the range
 there are two errors: from the rule that found the averages, and from the generations left out. Each is the
 end of a sequence of refinements, and is estimated from the last two of them by `refinement.extrapolate`.
+Under a selection, the mean of the terms left out is foreseen by `selected_series`, and added.
 """
 
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ from pyhier.marginal.expansion import Expansion, contract, term_count
 from pyhier.marginal.integrator import FIRST_LEVEL, SAMPLING_DOUBT, Quadrature, Tile, Workspace
 from pyhier.marginal.refinement import Error, Remedy, extrapolate
 from pyhier.marginal.rules import FINEST, level_for_degree
+from pyhier.marginal.selected_series import FURTHER, SelectedSeries
 from pyhier.marginal.sparse_grid import HIGHEST_ORDER, SparseGrid
 from pyhier.population.draws import PopulationDraws
 from pyhier.population.gaussian import GaussianFactor
+from pyhier.population.selection import SimpleCuts
 from pyhier.runtime.chunks import each_chunk
 
 _RANGE = 0.03  # the largest share of Z that the last terms may have
@@ -40,7 +43,9 @@ class Series:
         reference: PopulationDraws,
         probes: PopulationDraws,
         focus: GaussianFactor | None,
+        cuts: tuple[SimpleCuts, Tensor] | None,
     ) -> None:
+        self._cuts = cuts
         self._workspace, self._fallback, clusters = workspace, fallback, workspace.clusters
         self.rows = torch.arange(len(clusters), device=clusters.device)
         workspace.levels[:] = _FIRST_LEVEL
@@ -100,6 +105,7 @@ class Series:
     def _expand(self, generations: int) -> None:
         """Find every cluster's averages for a series of this length."""
         clusters, self.expansion = self._workspace.clusters, self._expansion(generations)
+        self._selected = self._cuts and SelectedSeries(self.expansion, clusters, *self._cuts)
         self._short_terms = self.expansion.places_of(self._short).to(clusters.device)
         self._averages = self._coarser[0].new_empty(len(self.rows), self.expansion.size)
         self._log_reference = self._averages.new_empty(len(self.rows), dtype=torch.float64)
@@ -138,6 +144,12 @@ class Series:
         # A far draw must not overflow. It is out of range whatever its coefficients.
         return self.expansion.coefficients(draws).nan_to_num(1e9).clamp(-1e9, 1e9).to(self._averages.dtype)
 
+    def _foreseen(self, draws: PopulationDraws) -> Tensor:
+        """The mean share of Z in the generation before the last, the last, and those after: (2 + FURTHER, S)."""
+        if not self._selected:
+            return self._averages.new_zeros(2 + FURTHER, draws.size)
+        return self._selected.shares(draws)[-2 - FURTHER :].to(self._averages.dtype)
+
     def _sum(self, rows: slice, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """Z / Z(reference) - 1, (n, S), and flags for where that is out of range."""
         averages, last = self._averages[rows], self.expansion.thirds[2]
@@ -146,7 +158,7 @@ class Series:
         change = contract(averages[:, earlier], survey, coefficients[:, earlier]).add_(last_terms)
         return change, last_terms.detach().abs().sub_(change.detach(), alpha=_RANGE) >= _RANGE
 
-    def _doubt(self, coefficients: Tensor) -> Tensor:
+    def _doubt(self, coefficients: Tensor, foreseen: Tensor) -> Tensor:
         """How much the terms left out may add to the sum over the clusters that are in range, (S,).
 
         The last terms of a draw can be small in each cluster, and yet fall slowly and add up.
@@ -159,7 +171,7 @@ class Series:
         )
         ratio = (1 + earlier + before + last).clamp(min=1e-3)
         in_range = last.abs() < _RANGE * ratio
-        terms = (torch.stack([before, last]) / ratio).where(in_range, 0)
+        terms = (torch.stack([before, last]) / ratio - foreseen[:2, None].detach()).where(in_range, 0)
         sizes = terms.norm(dim=1)
         decay = (sizes[1] / sizes[0]).nan_to_num(0).clamp(max=0.9)
         # The sum over all clusters: what the sample shows beyond its own noise.
@@ -167,17 +179,22 @@ class Series:
         sums = count * (terms.mean(1).abs() - 2 * noise).clamp(min=0)
         # The last terms may cancel by chance, so those before them have a say.
         left_out = torch.maximum(sums[1], decay * sums[0]) * decay / (1 - decay)
+        left_out = left_out + count * foreseen[-1].detach().abs()
         # Where most clusters are out of range the series diverges, and the rest pass only by chance.
         return left_out.where(in_range.double().mean(0) >= 0.5, torch.inf)
 
     def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
         def tiles(some: slice) -> Iterator[Tile]:
-            coefficients = self._coefficients(draws.select(some))
-            doubt = self._doubt(coefficients)
+            coefficients, foreseen = (
+                self._coefficients(draws.select(some)),
+                self._foreseen(draws.select(some)),
+            )
+            doubt, left_out = self._doubt(coefficients, foreseen), foreseen[2:].sum(0)
 
             def work(rows: slice) -> Tile:
                 change, outside = self._sum(rows, coefficients)
                 values, outside = change.clamp(min=-0.999999).log1p(), outside.logical_or_(doubt.isinf())
+                values = values + left_out if self._selected else values
                 share = doubt.nan_to_num(0, 0) * (len(change) / len(self.rows))
                 return Tile(self.rows[rows], some, values, outside, self._log_reference[rows], doubt=share)
 
@@ -210,7 +227,8 @@ class Series:
         workspace, expansion, processes = self._workspace, self.expansion, self._workspace.processes
         generations, levels = expansion.generations, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
-        doubt = self._doubt(coefficients) if len(self.rows) else coefficients.new_zeros(probes.size)
+        foreseen = self._foreseen(probes)
+        doubt = self._doubt(coefficients, foreseen) if len(self.rows) else coefficients.new_zeros(probes.size)
         short, is_read = coefficients[:, self._short_terms], doubt <= SAMPLING_DOUBT
 
         # As shares of Z: the last two generations, and what the last two rules changed.
@@ -229,6 +247,8 @@ class Series:
             outside[:, rows] = (
                 (torch.stack([size, next_size]) >= _RANGE).float().mean(2) if size.max() >= _RANGE else 0
             )
+            if self._selected:
+                before, last = before - foreseen[0] / scale, last - foreseen[1] / scale
             weight = scale.mul_(size.lt_(_RANGE)).mul_(is_read)  # the rest is integrated directly
             rules = averages[:, self._short_terms], self._coarser[0][rows], self._coarser[1][rows]
             changes = [contract(finer - coarser, own, short) for finer, coarser in pairwise(rules)]
@@ -240,6 +260,8 @@ class Series:
         yield Error("the series' rule", extrapolate(shares[2], shares[3], processes)[0], [finer])
 
         error, keeps = extrapolate(shares[0], shares[1], processes)
+        if self._selected:
+            error += foreseen[-1] * is_read
         now = self._cost(generations, levels)[1] + self._handing_over(outside[0], doubt)
         elsewhere = self._fallback.cost(self.rows, levels - 1)
         remedies = [Remedy("fewer clusters on the series", elsewhere - now, self._give_up)]

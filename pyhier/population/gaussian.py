@@ -192,6 +192,11 @@ class Gaussian(NamedTuple):
         start = self.names.index(name)
         return Gaussian(self.names[start:], self.mean[start:], self.root[start:, start:])
 
+    def marginal(self, names: Sequence[str]) -> "Gaussian":
+        """The distribution of any of the variables."""
+        rows = [self.names.index(name) for name in names]
+        return Gaussian.from_loadings(names, self.mean[rows], self.root[rows])
+
     def given(self, values: Mapping[str, Tensor]) -> "Gaussian":
         """The distribution of the first variables, given the values of all the last."""
         if not values:
