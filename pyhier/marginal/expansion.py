@@ -178,7 +178,7 @@ class Expansion:
         log_shares = nodes.log_weight + clusters.log_factor(nodes.x, self.grid.points)
         hidden = None
         if factors := clusters.hidden_factors:
-            hidden = hidden_nodes(factors, joint, nodes.u, clusters.shear.level)
+            hidden = hidden_nodes(factors, joint, nodes.u, clusters.shear.level, degree)
             log_shares = log_shares + hidden.log_weight.logsumexp(0)
         log_integral = log_shares[0].logsumexp((0, 1))
         weights = (log_shares - log_integral).clamp(max=15).exp()
@@ -225,7 +225,7 @@ class Expansion:
             averages[rows] = by_part[0].T
             return log_terms.logsumexp(0)
 
-        hidden = node_count(clusters.hidden_factors, level) * len(self.axes.names)
+        hidden = node_count(clusters.hidden_factors, level, self._degree) * self._degree
         cost = rule.size * max(4, self._along_mass[0].shape[1] // 2, hidden * bool(clusters.hidden_factors))
         return averages, torch.cat(list(each_chunk(work, len(clusters), cost, clusters.device)))
 

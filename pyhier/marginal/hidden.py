@@ -38,20 +38,18 @@ class HiddenNodes(NamedTuple):
     log_weight: Tensor  # with the factors
 
 
-def _node_count(has_edge: bool, level: int) -> int:
-    """A smooth factor takes a few more than a series on this rule has generations, or it would be aliased."""
-    return 14 + 6 * level if has_edge else 5 + level
+def _node_count(has_edge: bool, level: int, degree: int) -> int:
+    return 14 + 6 * level if has_edge else max(3 + level, degree + 2)
 
 
-def node_count(factors: Sequence[Factor], level: int) -> int:
-    """H."""
-    return math.prod(_node_count(factor.support is not None, level) for factor in factors)
+def node_count(factors: Sequence[Factor], level: int, degree: int = 0) -> int:
+    """H, for `hidden_nodes`."""
+    return math.prod(_node_count(factor.support is not None, level, degree) for factor in factors)
 
 
 @cache
-def _line(has_edge: bool, level: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _line(has_edge: bool, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Nodes and log weights, (2, count): Gauss-Legendre's on (0, 1), or else Gauss-Hermite's."""
-    count = _node_count(has_edge, level)
     if has_edge:
         nodes, weights = np.polynomial.legendre.leggauss(count)
         nodes = (nodes + 1) / 2
@@ -70,8 +68,13 @@ def _within(support: tuple[Tensor, Tensor], mean: Tensor, sd: Tensor) -> tuple[T
     )
 
 
-def hidden_nodes(factors: Sequence[Factor], joint: Gaussian, u: Sequence[Tensor], level: int) -> HiddenNodes:
-    """Nodes for the variables of ``joint`` that come just before its latent ones, whose normals are u."""
+def hidden_nodes(
+    factors: Sequence[Factor], joint: Gaussian, u: Sequence[Tensor], level: int, degree: int = 0
+) -> HiddenNodes:
+    """Nodes for the variables of ``joint`` that come just before its latent ones, whose normals are u.
+
+    They suit a ``level`` of the latent variables' rule, and tell all polynomials up to a ``degree`` apart.
+    """
     dtype, shape = u[0].dtype, np.broadcast_shapes(*(value.shape for value in u))
     joint = joint.from_name(factors[0].name).map(lambda field: field.to(dtype))
     normals, log_weight = list(u), u[0].new_zeros(())
@@ -79,7 +82,8 @@ def hidden_nodes(factors: Sequence[Factor], joint: Gaussian, u: Sequence[Tensor]
         factor, mean, sd = factors[i], joint.mean[i], joint.root[i, i]
         for loading, normal in reversed(list(zip(joint.root[i, i + 1 :], normals, strict=True))):
             mean = torch.addcmul(mean, loading, normal)
-        line = _line(factor.support is not None, level, dtype, mean.device)
+        has_edge = factor.support is not None
+        line = _line(has_edge, _node_count(has_edge, level, degree), dtype, mean.device)
         normal, log_rule = line.view(2, -1, *[1] * (len(shape) + len(factors) - 1 - i))
         if factor.support is not None:
             low, high = _within(factor.support, mean, sd.clamp(min=1e-12))
