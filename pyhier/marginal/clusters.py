@@ -153,5 +153,5 @@ class Clusters:
 
     def node_cost(self, level: int) -> Tensor:
         """About how many ns `log_factor` takes for one node of each cluster, (n,)."""
-        hidden = 25 * len(self.hidden_factors) * node_count(self.hidden_factors, level)
+        hidden = 25 * len(self.hidden_factors) * (3 + node_count(self.hidden_factors, level))
         return 15 + hidden + 4 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()

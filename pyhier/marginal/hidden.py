@@ -39,7 +39,7 @@ class HiddenNodes(NamedTuple):
 
 
 def _node_count(has_edge: bool, level: int, degree: int) -> int:
-    return 14 + 6 * level if has_edge else max(3 + level, degree + 2)
+    return 14 + 6 * level if has_edge else max(2 + level, degree // 2 + 3)
 
 
 def node_count(factors: Sequence[Factor], level: int, degree: int = 0) -> int:
@@ -68,12 +68,20 @@ def _within(support: tuple[Tensor, Tensor], mean: Tensor, sd: Tensor) -> tuple[T
     )
 
 
+@torch.no_grad()
+def _tilted(factor: Factor, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+    """The shift and the width, in sd, of a Gaussian times a factor that is a parabola in its logarithm."""
+    below, at, above = (factor.log_value(mean + step * sd) for step in (-1, 0, 1))
+    variance = 1 / (1 - (above - 2 * at + below)).nan_to_num(1).clamp(0.2, 5)
+    return (variance * (above - below) / 2).nan_to_num(0).clamp(-_REACH, _REACH), variance.sqrt()
+
+
 def hidden_nodes(
     factors: Sequence[Factor], joint: Gaussian, u: Sequence[Tensor], level: int, degree: int = 0
 ) -> HiddenNodes:
     """Nodes for the variables of ``joint`` that come just before its latent ones, whose normals are u.
 
-    They suit a ``level`` of the latent variables' rule, and tell all polynomials up to a ``degree`` apart.
+    They suit a ``level`` of the latent variables' rule, and may be multiplied by polynomials of a ``degree``.
     """
     dtype, shape = u[0].dtype, np.broadcast_shapes(*(value.shape for value in u))
     joint = joint.from_name(factors[0].name).map(lambda field: field.to(dtype))
@@ -91,6 +99,10 @@ def hidden_nodes(
             log_rule = (
                 log_rule + ((high - low).clamp(min=1e-30) / math.sqrt(2 * math.pi)).log() - normal**2 / 2
             )
+        else:
+            shift, width = _tilted(factor, mean, sd)
+            standard, normal = normal, torch.addcmul(shift, width, normal)
+            log_rule = log_rule + width.log() + (standard**2 - normal**2) / 2
         log_weight = log_weight + log_rule + factor.log_value(torch.addcmul(mean, sd, normal))
         normals.insert(0, normal)
 
