@@ -29,7 +29,7 @@ _FIRST_LEVEL = 2  # of the rule; the two below it measure its error
 _MOST_TERMS, _MOST_AVERAGES = 20_000, 10**9  # memory: for one cluster, and for all of a process's
 _PILOT = 200  # clusters, from which the first length is chosen
 _PILOT_ERROR = 0.025  # in posterior sd, that this length is expected to leave
-_WEAK = 2.0  # the leeway in calling a nuisance parameter weak
+_WEAK = 0.5  # see `Series._plan`; stronger parameters must keep their cross terms, which cancel
 _TERM_COST = 60  # ns for one term's coefficient at one draw
 
 
