@@ -9,10 +9,12 @@ import numpy as np
 
 from pyhier.analysis.validation import CrossValidation, cross_validate, obstacle
 from pyhier.catalog import Catalog
+from pyhier.catalog.catalog import AS_MEASURED
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
 from pyhier.lensing.cosmology import Cosmology
+from pyhier.specification import Specification
 
 # Each is widened by two Monte Carlo errors.
 MEAN_TOLERANCE = 0.1  # posterior sd
@@ -121,7 +123,9 @@ class Comparison:
         if self.mismatches:
             doubts.append(f"They are different fits: {'; '.join(self.mismatches)}.")
         if self.a.describes != self.b.describes:
-            doubts.append("Their mu, tau and rho describe different populations.")
+            doubts.append("Their parameters describe different populations.")
+        if moved := [x for x in self.a.parameters if x in self.b.parameters and x not in self.parameters]:
+            doubts.append(f"The pivots of {listing(moved, 5)} differ; compare them with pyhier relation --pivot.")
         return " ".join([opening, figures, *doubts])
 
     def text(self) -> str:
@@ -166,6 +170,7 @@ def _shown(value: Any) -> str:
 
 def _data(catalog: Catalog, cosmology: Cosmology) -> dict[str, np.ndarray]:
     further = {"observables": catalog.observed, "the observables' errors": catalog.observed_covariance}
+    further |= {f"the observables' {field}": getattr(catalog, field) for field in AS_MEASURED}
     fields = catalog.profiles(cosmology)._asdict() | further
     return {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
 
@@ -191,7 +196,9 @@ def _mismatches(a: Posterior, b: Posterior) -> list[str]:
         found.append(f"A has the components {', '.join(a.components)} and B {', '.join(b.components)}")
     elif extra := sorted(set(a.parameters) ^ set(b.parameters)):
         found.append(f"only one has {listing(extra, 5)}")
-    for table in ("cosmology", "priors", "model", "population", "selection", "effects"):
+    if a.earlier_priors != b.earlier_priors:
+        found.append(f"{'A' if a.earlier_priors else 'B'} has an earlier release's priors on its relations")
+    for table in Specification.__struct_fields__:
         first, second = (_flat(msgspec.to_builtins(getattr(run.config, table)), table) for run in (a, b))
         found += [
             f"{key} is {_shown(first.get(key))} in A and {_shown(second.get(key))} in B"
@@ -252,7 +259,7 @@ def compare(a: Posterior, b: Posterior, *, different_models: bool = False) -> Co
             f"{needed}. To compare them all the same, add --different-models (different_models=True)"
         )
     ruler, parameters = int(b.trusted and not a.trusted), {}
-    for name in (name for name in a.parameters if name in b.parameters):
+    for name in (name for name in a.parameters if a.shares(b, name)):
         first, second = pair = a.parameters[name], b.parameters[name]
         noise = sum(1 / max(p.ess, 1) for p in pair) ** 0.5
         sd = [max(p.sd, 1e-300) for p in pair]

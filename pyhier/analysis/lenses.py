@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from pyhier.catalog import Catalog
+from pyhier.catalog.catalog import AS_MEASURED
 from pyhier.config import Config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
@@ -31,7 +32,8 @@ def shear_only(catalog: Catalog, config: Config) -> tuple[Catalog, Config]:
         selection=None,
         effects={name: config.effects[name] for name in kept},
     )
-    return replace(catalog, observables=(), observed=None, observed_covariance=None), config
+    no_observables: dict[str, Any] = dict.fromkeys(("observed", "observed_covariance", *AS_MEASURED))
+    return replace(catalog, observables=(), **no_observables), config
 
 
 def _fixed(effect: Effect, table: Mapping[str, Any], posterior: Posterior) -> dict[str, Any]:

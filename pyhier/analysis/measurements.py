@@ -40,6 +40,7 @@ class MeasuredTable(NamedTuple):
     error: np.ndarray
     correlation: np.ndarray | None  # (N, n, n), of the errors
     notes: tuple[str, ...]
+    linear: tuple[str, ...]  # the observables that were given as plain values, not as logarithms
 
 
 class _Names(NamedTuple):
@@ -162,6 +163,21 @@ def _check_definition(table: RawTable, unused: list[str], definition: str) -> No
             )
 
 
+def _check_limits_and_depths(table: RawTable, names: _Names) -> None:
+    """Refuse what a catalogue of profiles may say of an observable, and a table of plain values cannot."""
+    for name in names.observables:
+        if column := table.find(f"{name}_upper") or table.find(f"{name}_lower"):
+            raise InputError(
+                f"{table.origin}: {column} is a limit, which only a catalogue of shear profiles can have "
+                "(--profiles). Remove the column to predict without it"
+            )
+        if column := table.find(f"{name}_depth"):
+            raise InputError(
+                f"{table.origin}: only a catalogue of shear profiles can have {column} (--profiles). "
+                "Divide each value and its error by its depth, and remove the column"
+            )
+
+
 def _check_unused(table: RawTable, unused: list[str], names: _Names, absent: list[str]) -> None:
     """Refuse a column whose loss would change the answer without a word."""
     for column in unused:
@@ -195,6 +211,7 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
     value, error = np.full((len(components), len(table)), np.nan), np.zeros((len(components), len(table)))
     used: list[str] = []
     notes: list[str] = []
+    linear: list[str] = []
     for i, component in enumerate(components):
         found = [name for name in names.of(component) if table.find(name)]
         if len(found) > 1:
@@ -202,6 +219,8 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
         if found:
             value[i], error[i], columns = _component(table, component, found[0], definition, problems, notes)
             used += columns
+            if found[0] in names.observables:
+                linear.append(found[0])
     _check_definition(table, [name for name in table.names if name and name not in used], definition)
     if not used:
         choices = ", ".join(f"{name} or {names.of(name)[1]}" for name in components)
@@ -211,6 +230,7 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
         )
     if table.find("gt") and table.find("gt_err"):
         raise InputError(f"{table.origin} holds shear profiles: add --profiles (or call predict_profiles)")
+    _check_limits_and_depths(table, names)
     label, correlation = table.find("cluster_id"), _correlation(table, names, used, problems)
     unused = [name for name in table.names if name and name not in (*used, label)]
     absent = [name for name in components if not any(map(table.find, names.of(name)))]
@@ -223,4 +243,4 @@ def read_measurements(source: Any, components: Sequence[str], definition: str) -
         ids = np.arange(1, len(table) + 1).astype(str)
     else:
         ids = arrow.to_text(table.trimmed(table.text(label)))
-    return MeasuredTable(ids, value.T, error.T, correlation, tuple(notes))
+    return MeasuredTable(ids, value.T, error.T, correlation, tuple(notes), tuple(linear))

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyhier.analysis.prediction import FEWEST_DRAWS, Prediction, population_notes
+from pyhier.analysis.prediction import FEWEST_DRAWS, Prediction, has_depths, population_notes
 from pyhier.analysis.preparation import clusters_of
 from pyhier.catalog import Catalog, read_catalog
+from pyhier.catalog.catalog import AS_MEASURED
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference import engine
@@ -25,6 +26,8 @@ from pyhier.marginal.closed_terms import ClosedTerms
 from pyhier.marginal.cluster_posteriors import FEWEST_NODES, WeightedNodes
 from pyhier.marginal.clusters import Clusters
 from pyhier.marginal.placement import locate
+from pyhier.population.published import check_redshifts
+from pyhier.population.resolve import check_measurements
 
 _BLOCK = 32
 _WEIGHED_DRAWS = 256  # at least, where they count unevenly
@@ -44,10 +47,15 @@ def _with_observables(catalog: Catalog, names: tuple[str, ...]) -> Catalog:
             catalog.observed,
             catalog.observed_covariance,
         )
+    as_measured: dict[str, Any] = {}
+    for field in AS_MEASURED:
+        if getattr(catalog, field) is not None:
+            as_measured[field] = np.full((count, len(names)), np.nan)
+            as_measured[field][:, place] = getattr(catalog, field)
     absent = [name for name in names if name not in catalog.observables]
     note = f"No {listing(absent)} was read. To use an observable, list it under observables in [catalog]."
     notes = (*catalog.notes, *[note] * bool(absent))
-    return replace(catalog, observables=names, observed=observed, observed_covariance=covariance, notes=notes)
+    return replace(catalog, observables=names, observed=observed, observed_covariance=covariance, notes=notes, **as_measured)
 
 
 def _with_surveys(catalog: Catalog, posterior: Posterior) -> Catalog:
@@ -81,6 +89,9 @@ def _check(posterior: Posterior, catalog: Catalog, clusters: Clusters) -> None:
 
 def _notes(posterior: Posterior, catalog: Catalog) -> tuple[str, ...]:
     notes = [*catalog.notes, *population_notes(posterior)]
+    for name in catalog.observables:
+        if has_depths(posterior.catalog, name) and not has_depths(catalog, name):
+            notes.append(f"The run had a {name}_depth and these clusters have none, so theirs is taken as 1.")
     if shared := len(np.intersect1d(catalog.ids, posterior.catalog.ids)):
         notes.append(f"{shared:,} of these ids are in the run. If the data are too, they count twice here.")
     fitted = posterior.catalog.z_lens
@@ -130,6 +141,8 @@ def predict_profiles(posterior: Posterior, catalog: Any) -> Prediction:
     catalog = catalog if isinstance(catalog, Catalog) else read_catalog(catalog)
     catalog = catalog.prepared(posterior.config.cosmology, catalog.config)
     catalog = _with_surveys(_with_observables(catalog, posterior.catalog.observables), posterior)
+    check_measurements(catalog, posterior.config)
+    check_redshifts(posterior.config, catalog.z_lens)
     clusters = clusters_of(posterior, catalog)
     _check(posterior, catalog, clusters)
     *values, draws, nodes = _summarise(posterior, clusters).cpu().numpy()

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pyhier.analysis.conditioning import UNMEASURED, MixtureDraws, Observations, condition, decorrelate
 from pyhier.analysis.measurements import MeasuredTable, read_measurements
+from pyhier.catalog import Catalog
 from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
@@ -63,6 +64,31 @@ def population_notes(posterior: Posterior) -> tuple[str, ...]:
     return (f"A cluster with no value of {name} is taken from the parent population, before the selection.",)
 
 
+def has_depths(catalog: Catalog, observable: str) -> bool:
+    return catalog.depth is not None and not np.isnan(catalog.column("depth", observable)).all()
+
+
+def _noise_notes(posterior: Posterior, seen: MeasuredTable) -> tuple[str, ...]:
+    """Where a table's lognormal errors are not the run's noise. What they cannot stand for is refused."""
+    notes = []
+    for name, table in posterior.config.observables.items():
+        if name in seen.linear and table.noise in ("poisson", "sz"):
+            raise InputError(
+                f"this run's {name} has {table.noise} noise, and a table's errors are lognormal. Give an "
+                f"estimate of the true value as ln{name} with ln{name}_err, or add {name} to a catalogue of "
+                "shear profiles (--profiles), which takes that noise as it is"
+            )
+        if name in seen.linear and table.noise == "normal":
+            notes.append(
+                f"The run's {name} has normal noise, but here {name}_err / {name} is taken as the error of "
+                "its logarithm. That is right only where the error is a small part of the value."
+            )
+        given = not np.isnan(seen.value[:, posterior.components.index(f"ln{name}")]).all()
+        if given and has_depths(posterior.catalog, name):
+            notes.append(f"The run had a {name}_depth. These values of {name} are taken to be at a depth of 1.")
+    return tuple(notes)
+
+
 def _parts(posterior: Posterior, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean, covariance and weight of each part of each draw: (S, K, ...)."""
     mu, sigma = posterior.population(count)
@@ -105,6 +131,7 @@ def _under_mass_function(
 ) -> tuple[MixtureDraws, Observations]:
     """The mixture and the rows with the mass function's factor. Each row is measured from its ``ln_mass``."""
     from pyhier.analysis.published_corrections import mass_function_tilt
+    from pyhier.population.published import check_redshifts
 
     components, typical = posterior.components, mixture.typical()
     ln1pz = np.full(len(ln_mass), np.log1p(posterior.catalog.z_lens).mean())
@@ -114,6 +141,7 @@ def _under_mass_function(
         raise InputError(
             f"a mass function needs a redshift, and there is none for {listing(seen.ids[unknown], 5)}"
         )
+    check_redshifts(posterior.config, np.expm1(ln1pz))
     variance = condition(typical, rows)[0][:, len(components)] ** 2
     if (loose := variance * (1 / typical.covariance[0, 0, 0, 0] + (scale / _LOOSEST) ** 2) > 1).any():
         raise InputError(
@@ -170,8 +198,9 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
     Raises
     ------
     InputError
-        If the table cannot be read without a guess, or under a mass function a row has no redshift or
-        nothing that ties it to a mass.
+        If the table cannot be read without a guess; if it has a count, a significance, a limit or a depth,
+        which need `predict_profiles`; or if under a mass function a row has no redshift or nothing that
+        ties it to a mass.
     """
     components, n, population = posterior.components, len(posterior.components), posterior.config.population
     tilted, held = population.shape == "mass_function", population.concentration != "free"
@@ -183,7 +212,7 @@ def predict(posterior: Posterior, table: Any, *, covariance: ArrayLike | None = 
             f"this run holds the concentration at {population.concentration}, and cannot take a measured one"
         )
     start = np.where(missing, centre, seen.value)
-    value, notes, matrix = (start - centre) / scale, seen.notes, None
+    value, notes, matrix = (start - centre) / scale, seen.notes + _noise_notes(posterior, seen), None
     error = np.where(missing, 0, (seen.error / scale).clip(max=UNMEASURED**0.5))
     if covariance is not None:
         matrix = _checked_covariance(covariance, seen, components) / np.outer(scale, scale)

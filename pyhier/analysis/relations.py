@@ -5,6 +5,7 @@ mu_y + Sigma_yx Sigma_xx^-1 (x - mu_x) and variance Sigma_yy - Sigma_yx Sigma_xx
 With all other components in ``on`` that is eq. 22; any left out are averaged over.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -150,7 +151,8 @@ def relation(
         and ln1pz for lnM, if the run has any; and else all the others.
     pivots
         Where to quote the normalisation: logarithms such as ``lnM``, or plain values such as ``M``, ``c``,
-        ``z`` and ``richness``. By default, the population's mean logarithm to 2 decimals.
+        ``z`` and ``richness``. By default the fit's own for ``norm_Y``, if it has that parameter, and
+        otherwise the population's mean logarithm to 2 decimals.
 
     Raises
     ------
@@ -165,6 +167,9 @@ def relation(
     notes = _notes(posterior, y, names)
     mu, sigma = posterior.population()
     chosen = {name: round(float(mu[:, i].mean()), 2) for name, i in zip(names, given, strict=True)}
+    if own := posterior.pivots.get(y):
+        fitted = {"lnM": math.log(own.mass), "ln1pz": math.log1p(own.redshift or 0)}
+        chosen |= {name: value for name, value in fitted.items() if name in names}
     chosen |= _pivots(posterior, names, pivots or {})
     slopes, variance = (field[..., target] for field in regress(sigma, given))
     alpha = mu[:, target] - (slopes * mu[:, given]).sum(1)

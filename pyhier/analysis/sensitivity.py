@@ -16,12 +16,17 @@ from pyhier.analysis.preparation import on_this_machine
 from pyhier.analysis.prior_changes import Change, changed, log_prior, standard_changes
 from pyhier.catalog import Catalog
 from pyhier.config import Config, load_config
+from pyhier.errors import InputError
 from pyhier.inference.engine import infer
 from pyhier.inference.posterior import Posterior
 from pyhier.inference.weights import smooth
 
 PARETO_K_LIMIT = 0.5  # stricter than a fit's, since these draws cannot be added to
 _FEWEST_DRAWS = 500  # effective ones, or half those of the run if that is less
+_MIXED_SHIFTS = (
+    "An earlier release fitted this run, with other priors on its relations. A refit has today's, so its "
+    "shifts are not those of the named change alone, and it is not trusted. Fit the run again first."
+)
 
 
 class Variant(NamedTuple):
@@ -43,9 +48,10 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Sensitivity:
-    """One `Variant` for each change of prior."""
+    """One `Variant` for each change of prior, and ``notes`` on how to read them."""
 
     variants: tuple[Variant, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def trusted(self) -> bool:
@@ -76,7 +82,7 @@ class Sensitivity:
                 f"  {name:{wide}}{variant.mean[name]:10.4f} +- {variant.sd[name]:6.4f}"
                 f"{variant.shift[name]:+8.2f}{'' if variant.trusted else '  NOT TRUSTED'}"
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
     __repr__ = text
 
@@ -107,7 +113,8 @@ def _variant(posterior: Posterior, change: Change, config: Config, log_ratio: np
         mean, sd = (
             {name: getattr(p, field) for name, p in fit.parameters.items()} for field in ("mean", "sd")
         )
-        method, trusted, ess = "refitted", fit.trusted, min(p.ess for p in fit.parameters.values())
+        method, ess = "refitted", min(p.ess for p in fit.parameters.values())
+        trusted = fit.trusted and not posterior.earlier_priors
     shift = {name: (mean[name] - p.mean) / max(p.sd, 1e-9) for name, p in base.items()}
     return Variant(dict(change), method, weights.pareto_k, ess, trusted, mean, sd, shift)
 
@@ -118,16 +125,20 @@ def prior_sensitivity(posterior: Posterior, changes: Sequence[Change] | Change |
     Parameters
     ----------
     changes
-        Each maps keys of ``[priors]`` to new values: ``{"lnM.mu_mean": 30, "observables.T.mu_sd": 1}``.
-        The prior of an effect's parameter has keys such as ``effects.boost.amplitude.mean``. By default,
-        the paper's shifts of the means, other rates of the scatters, a flat LKJ and wider mass slopes.
+        Each maps keys to new values: ``{"lnM.mu_mean": 30, "observables.T.scatter.mean": 0.2}``. A key is one
+        of ``[priors]``, or the mean or sd of any other prior, such as ``concentration.mass_slope.sd`` or
+        ``effects.boost.amplitude.mean``. By default, the paper's shifts of the means, other rates of the
+        scatters, flat LKJ priors and wider mass slopes.
     """
     changes = [changes] if isinstance(changes, Mapping) else changes or standard_changes(posterior)
+    if not changes:
+        advice = "An earlier release fitted it; fit it again" if posterior.earlier_priors else "Name one"
+        raise InputError(f"none of the standard changes of prior applies to this run. {advice}")
     configs = [changed(posterior, change) for change in changes]  # all are checked before any long work
     before = log_prior(posterior, posterior.config)
-    return Sensitivity(
-        tuple(
-            _variant(posterior, change, config, log_prior(posterior, config) - before)
-            for change, config in zip(changes, configs, strict=True)
-        )
+    variants = tuple(
+        _variant(posterior, change, config, log_prior(posterior, config) - before)
+        for change, config in zip(changes, configs, strict=True)
     )
+    mixed = posterior.earlier_priors and any(variant.method == "refitted" for variant in variants)
+    return Sensitivity(variants, (_MIXED_SHIFTS,) if mixed else ())

@@ -74,9 +74,9 @@ def _index(ids: np.ndarray, clusters: ArrayLike | slice | None) -> np.ndarray:
 
 
 def _stretched(posterior: Posterior, mu: np.ndarray, sigma: np.ndarray, factor: float) -> PopulationDraws:
-    """The mean population with ln M stretched. Observables and a held concentration keep their relations."""
-    held = ["lnc"] * (posterior.config.population.concentration != "free")
-    free = [i for i, name in enumerate(posterior.components) if name in COMPONENTS and name not in held]
+    """The mean population with ln M stretched. Each component that has a relation to mass keeps it."""
+    related = ["lnc"] * (posterior.config.concentration is not None)
+    free = [i for i, name in enumerate(posterior.components) if name in COMPONENTS and name not in related]
     mass_slopes = regress(sigma, free)[0][0]
     linear = np.eye(len(sigma))
     linear[:, 0] += (factor - 1) * mass_slopes

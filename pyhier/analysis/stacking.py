@@ -135,7 +135,7 @@ def stack(posterior: Posterior, *, bins: int | None = None) -> Stacking:
     catalog, config = lenses_of(posterior)
     profile, halo = fit_stack(catalog, config, bins)
     fits, run = {}, posterior.config
-    gaussian = run.population.shape == "gaussian" and not run.population.needs_pivot
+    gaussian = run.population.shape == "gaussian" and run.concentration is None
     if posterior.catalog.observables or not gaussian or run.effects.keys() != config.effects.keys():
         fits["hierarchical"] = refit(posterior, config, catalog)
     for label, names in _SHARED.items():

@@ -48,6 +48,9 @@ def obstacle(a: Posterior, b: Posterior) -> str | None:
     """Why the two runs' ``elpd_loo`` are not densities of the same data, if they are not."""
     if a.catalog.fingerprint() != b.catalog.fingerprint():
         return "the same catalogue, read with the same observables and radial range"
+    noises = [{name: table.noise for name, table in run.config.observables.items()} for run in (a, b)]
+    if noises[0] != noises[1]:
+        return "the same kind of noise for each observable"
     if not all("elpd_loo" in run.clusters for run in (a, b)):
         return "integrated latents in both runs"
     if a.components != b.components:

@@ -66,6 +66,7 @@ def posterior_of(estimate: Estimate, population: Population, catalog: Catalog, c
         checks=estimate.checks,
         guide=estimate.guide,
         fixed=population.fixed,
+        hidden=estimate.draws.hidden(population),
         work={"draws": len(estimate.draws.u.flatten(0, 1)), "processes": 1, **estimate.work},
     )
 

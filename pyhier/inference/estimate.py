@@ -55,6 +55,14 @@ class Draws(NamedTuple):
         }
         return dict(zip(population.names, values, strict=True)), summaries
 
+    def hidden(self, population: Population) -> dict[str, np.ndarray]:
+        """The draws, (chain, draw), of each of the population's ``hidden`` parameters."""
+        if not population.hidden:
+            return {}
+        sites = population.constrain(self.u.flatten(0, 1))[0]
+        values = population.reported(sites, population.hidden)
+        return {name: x.contiguous().view(self.u.shape[:2]).numpy() for name, x in values.items()}
+
 
 class Estimate(NamedTuple):
     """The draws, the clusters and the checks of one fit."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyhier.catalog import Catalog
 from pyhier.config import Config
+from pyhier.specification import PopulationConfig, RelationConfig
 
 LARGEST_SHIFT = 0.5  # of any mean, in sd, that another shape of population may cause
 
@@ -68,6 +69,17 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
     r_hat: float | None = None
 
 
+class Pivot(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a relation's normalisation holds. The mass is in Msun; a run with no redshift component has none."""
+
+    mass: float
+    redshift: float | None = None
+
+    def text(self, definition: str) -> str:
+        mass = f"M{definition} = {self.mass:.6g} Msun".replace("e+", "e")
+        return mass if self.redshift is None else f"{mass} and z = {self.redshift:g}"
+
+
 class GuideSummary(msgspec.Struct, frozen=True):
     """What variational inference alone would have said."""
 
@@ -97,7 +109,12 @@ class Posterior:
     shape
         Whether the population's shape describes the clusters.
     fixed
-        Any of mu, tau and rho that are constants of the model, and so not among the draws.
+        The parameters that are constants of the model, such as a fixed slope, and so not among the draws.
+    hidden
+        Under a mass function, draws of the mu, tau and rho of the arbitrary Gaussian that it multiplies.
+        The analyses compute with them. They describe no population, and are not results.
+    earlier_priors
+        Whether the relations were fitted under the priors of run format 1, which ``config`` cannot state.
     work
         Counts of what the fit did, such as draws and quadrature nodes.
     path
@@ -119,6 +136,8 @@ class Posterior:
     path: Path | None = None
     shape: ShapeCheck | None = None
     fixed: dict[str, float] = field(default_factory=dict)
+    hidden: dict[str, np.ndarray] = field(default_factory=dict)
+    earlier_priors: bool = False
 
     @property
     def trusted(self) -> bool:
@@ -146,17 +165,52 @@ class Posterior:
         )
         if self.config.population.shape != "mass_function":
             return parent
-        return (
-            f"{parent} Its masses follow the mass function, so read the slopes and scatters: "
-            "mu, tau and rho are only those of haloes near the pivot."
-        )
+        return f"{parent} Its masses follow the mass function {self.config.population.mass_function}."
+
+    @property
+    def pivots(self) -> dict[str, Pivot]:
+        """Where each fitted relation has its normalisation, by component: ``norm_lnT`` at ``pivots["lnT"]``."""
+        config = self.config
+        tables: dict[str, RelationConfig | PopulationConfig] = {}
+        if config.population.concentration != "free":
+            tables["lnc"] = config.population
+        elif config.concentration is not None:
+            tables["lnc"] = config.concentration
+        tables |= {f"ln{name}": table for name, table in config.observables.items()}
+        evolves = "ln1pz" in self.components
+        return {
+            name: Pivot(table.pivot_mass, table.pivot_redshift if evolves else None)
+            for name, table in tables.items()
+            if table.pivot_mass is not None
+        }
+
+    @property
+    def constants(self) -> list[str]:
+        """Sentences that give the pivot of each normalisation, and the `fixed` parameters."""
+        by_pivot: dict[Pivot, list[str]] = {}
+        for name, pivot in self.pivots.items():
+            by_pivot.setdefault(pivot, []).append(f"norm_{name}")
+        lines = [
+            f"Pivot of {', '.join(names)}: {pivot.text(self.mass_definition)}."
+            for pivot, names in by_pivot.items()
+        ]
+        if self.fixed:
+            lines.append(f"Fixed: {', '.join(f'{name} = {x:.4g}' for name, x in self.fixed.items())}.")
+        return lines
+
+    def shares(self, other: "Posterior", parameter: str) -> bool:
+        """Whether both runs fitted a parameter with one meaning: a normalisation needs one pivot."""
+        if parameter not in self.parameters or parameter not in other.parameters:
+            return False
+        component = parameter.removeprefix("norm_")
+        return self.pivots.get(component) == other.pivots.get(component)
 
     def thinned(self, count: int | None = None) -> dict[str, np.ndarray]:
-        """Each parameter's draws, (S,), the `fixed` ones too: all, or ``count`` evenly spaced ones."""
+        """Each parameter's draws, (S,), `fixed` and `hidden` ones too: all, or ``count`` evenly spaced."""
         total = next(iter(self.draws.values())).size
         index = np.arange(total) if count is None or count >= total else np.arange(count) * total // count
         fixed = {name: np.full(len(index), value) for name, value in self.fixed.items()}
-        return {name: values.ravel()[index] for name, values in self.draws.items()} | fixed
+        return {name: values.ravel()[index] for name, values in (self.draws | self.hidden).items()} | fixed
 
     def population(self, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Draws of mu, (S, n), and of Sigma, (S, n, n): all of them, or ``count`` evenly spaced ones."""
@@ -179,6 +233,7 @@ class Posterior:
             [
                 f"Posterior of {len(self.catalog):,} clusters: {verdict}",
                 *rows,
+                *self.constants,
                 *([self.shape.text()] if self.shape else []),
             ]
         )

@@ -14,7 +14,7 @@ from pyhier.runtime import compiling
 from pyhier.runtime.processes import ProcessGroup
 
 _ABSURD = 14.0  # sd of chi^2: for eight bins, one chance in 10^10
-_VAGUE_LNC = 0.35  # posterior sd of mu_lnc: a factor of 2 each way, at 95%
+_VAGUE_LNC = 0.35  # posterior sd of the mean ln c: a factor of 2 each way, at 95%
 
 
 def _on_priors(posterior: Posterior, population: Population) -> list[str]:
@@ -41,11 +41,12 @@ def _on_priors(posterior: Posterior, population: Population) -> list[str]:
 
 
 def _on_concentration(posterior: Posterior) -> list[str]:
-    mean = posterior.parameters.get("mu_lnc")
+    name = "mu_lnc" if posterior.config.concentration is None else "norm_lnc"
+    mean = posterior.parameters.get(name)
     if posterior.config.population.concentration != "free" or mean is None or mean.sd <= _VAGUE_LNC:
         return []
     return [
-        f"The data hardly constrain the mean concentration (mu_lnc has an sd of {mean.sd:.2f}), so it leans "
+        f"The data hardly constrain the mean concentration ({name} has an sd of {mean.sd:.2f}), so it leans "
         "on its prior, and the masses may too. To hold it at a published relation, set "
         'concentration = "diemer15" in [population].'
     ]

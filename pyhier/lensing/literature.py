@@ -29,6 +29,7 @@ _MOST_REDSHIFTS = 24  # colossus takes one at a time; more than these are interp
 _LN_MASS_GRID = np.linspace(16.0, 39.0, 231)
 _REDSHIFT_RANGE = (1e-8, 30.0)  # watson13 jumps to another fit at exactly z = 0
 _LEAST_ABUNDANCE = 1e-250
+_BISECTIONS = 10
 
 
 @lru_cache(maxsize=4)
@@ -144,6 +145,46 @@ def _ln_abundance(
     return spline(held) + spline(held, 1) * (ln_mass - held)
 
 
+def _checked(name: str, definition: str) -> str:
+    """The mass definition in its usual spelling, if colossus can take it and the mass function's name."""
+    if name not in MASS_FUNCTIONS:
+        raise InputError(f"unknown mass function {name!r}; choose from {', '.join(MASS_FUNCTIONS)}")
+    definition = check_definition(definition)
+    if "." in definition:
+        raise InputError(f"mass function {name} needs a whole overdensity, not {definition}")
+    return definition
+
+
+def covered_range(name: str, ln1pz: np.ndarray, cosmology: Cosmology, definition: str) -> tuple[float, float]:
+    """The ends of the part of an increasing grid in ln(1+z) over which colossus has a mass function.
+
+    Tinker et al. 2008 fitted overdensities of 200 to 3200 times the mean. A definition such as vir or 2500c
+    leaves that range at some redshift, which is found here by bisection.
+    """
+    definition = _checked(name, definition)
+
+    def covers(point: float) -> bool:
+        try:
+            ln_mass_function(name, _LN_MASS_GRID[:1], np.array([point]), cosmology, definition)
+        except InputError:
+            return False
+        return True
+
+    def edge(inside: float, outside: float) -> float:
+        for _ in range(_BISECTIONS):
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if covers(middle) else (inside, middle)
+        return float(inside)
+
+    first = next((i for i in range(len(ln1pz)) if covers(ln1pz[i])), None)
+    if first is None:
+        raise InputError(f"mass function {name} does not cover {definition} at any redshift")
+    last = next(i for i in reversed(range(len(ln1pz))) if covers(ln1pz[i]))
+    low = edge(ln1pz[first], ln1pz[first - 1]) if first else float(ln1pz[0])
+    high = edge(ln1pz[last], ln1pz[last + 1]) if last + 1 < len(ln1pz) else float(ln1pz[-1])
+    return low, high
+
+
 def ln_mass_function(
     name: str, ln_mass: np.ndarray, ln1pz: np.ndarray, cosmology: Cosmology, definition: str
 ) -> np.ndarray:
@@ -151,11 +192,7 @@ def ln_mass_function(
 
     It continues as a power law where colossus underflows, and holds still outside z = 0 to 30.
     """
-    if name not in MASS_FUNCTIONS:
-        raise InputError(f"unknown mass function {name!r}; choose from {', '.join(MASS_FUNCTIONS)}")
-    definition = check_definition(definition)
-    if "." in definition:
-        raise InputError(f"mass function {name} needs a whole overdensity, not {definition}")
+    definition = _checked(name, definition)
     redshifts = np.expm1(ln1pz).clip(*_REDSHIFT_RANGE)
     with colossus_cosmology(cosmology):
         return np.array([_ln_abundance(name, ln_mass, float(z), cosmology, definition) for z in redshifts])

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from pyhier.errors import InputError
 from pyhier.lensing.cosmology import Cosmology
 from pyhier.specification import PopulationConfig, Specification
 
@@ -29,11 +30,12 @@ class Grid(NamedTuple):
     table: Tensor  # (1, 1, Z, G)
 
     @classmethod
-    def through(cls, values: np.ndarray) -> "Grid":
-        """A fine table, on the spline through values on the coarse one."""
+    def through(cls, values: np.ndarray, ends: tuple[float, float] = _LN1PZ) -> "Grid":
+        """A fine table, on the spline through values on a coarse one with these ``ends`` in ln(1+z)."""
         from scipy.interpolate import RectBivariateSpline
 
-        return cls(torch.tensor(RectBivariateSpline(*_axes(_COARSE), values)(*_axes(_FINE)))[None, None])
+        spline, (ln1pz, ln_mass) = RectBivariateSpline(*_axes(_COARSE, ends), values), _axes(_FINE)
+        return cls(torch.tensor(spline(ln1pz.clip(*ends), ln_mass))[None, None])
 
     def to(self, device: torch.device | str) -> "Grid":
         return Grid(self.table.to(device))
@@ -45,8 +47,8 @@ class Grid(NamedTuple):
         return grid_sample(self.table, flat, align_corners=True).view(grid.shape[:-1]).to(ln_mass.dtype)
 
 
-def _axes(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-    return np.linspace(*_LN1PZ, shape[0]), np.linspace(*LN_MASS_RANGE, shape[1])
+def _axes(shape: tuple[int, int], ends: tuple[float, float] = _LN1PZ) -> tuple[np.ndarray, np.ndarray]:
+    return np.linspace(*ends, shape[0]), np.linspace(*LN_MASS_RANGE, shape[1])
 
 
 class Pivot(NamedTuple):
@@ -75,13 +77,37 @@ class MassFunction(NamedTuple):
 
 
 @lru_cache(maxsize=4)
+def _covered(name: str, cosmology: Cosmology, definition: str) -> tuple[float, float]:
+    """The range of ln(1+z) over which a mass function's table is right."""
+    from pyhier.lensing.literature import covered_range
+
+    return covered_range(name, _axes(_COARSE)[0], cosmology, definition)
+
+
+def check_redshifts(specification: Specification, z_lens: np.ndarray) -> None:
+    """Refuse clusters at redshifts where colossus lacks the specification's mass function, if it has one."""
+    if specification.population.shape != "mass_function":
+        return
+    name, definition = specification.population.mass_function, specification.model.mass_definition
+    low, high = _covered(name, specification.cosmology, definition)
+    ln1pz = np.log1p(z_lens).clip(*_LN1PZ)
+    if (outside := (ln1pz < low) | (ln1pz > high)).any():
+        raise InputError(
+            f"mass function {name} covers {definition} only from z = {math.expm1(low):.2f} to "
+            f"{math.expm1(high):.2f}, and a cluster is at z = {z_lens[outside][0]:.3g}. "
+            "Choose another mass definition or mass function"
+        )
+
+
+@lru_cache(maxsize=4)
 def _mass_function(name: str, cosmology: Cosmology, definition: str, pivot: Pivot) -> MassFunction:
     from pyhier.lensing.literature import ln_mass_function
 
-    ln1pz, ln_mass = _axes(_COARSE)
+    ends = _covered(name, cosmology, definition)
+    ln1pz, ln_mass = _axes(_COARSE, ends)
     values = ln_mass_function(name, ln_mass, ln1pz, cosmology, definition)
     values = values - values[:, [np.abs(ln_mass - pivot.ln_mass).argmin()]]
-    return MassFunction(Grid.through(values), pivot)
+    return MassFunction(Grid.through(values, ends), pivot)
 
 
 class HeldRelation(NamedTuple):

@@ -12,6 +12,7 @@ import jinja2
 
 from pyhier import __version__
 from pyhier.analysis.predictive import LEVEL, PredictiveCheck
+from pyhier.analysis.relations import relation
 from pyhier.atomic import write_bytes
 from pyhier.inference.posterior import Posterior
 from pyhier.likelihood.effects import effects_from
@@ -20,7 +21,7 @@ from pyhier.report import words
 from pyhier.report.figures import style
 from pyhier.report.figures.clusters import MOST_CURVES
 from pyhier.report.figures.fit import MOST_PROFILES, WORST_PROFILES
-from pyhier.report.figures.lines import MOST_POINTS, fitted_relation
+from pyhier.report.figures.lines import MOST_POINTS
 from pyhier.report.figures.parameters import MOST_PARAMETERS
 from pyhier.report.gallery import Gallery, draw_all, save_pdfs
 from pyhier.specification import Prior
@@ -60,7 +61,11 @@ def _number(value: float | None, limit: float | None = None) -> str:
 def _priors(posterior: Posterior) -> dict[str, Prior]:
     """The priors of the fitted nuisance parameters, by name."""
     nuisance = NuisanceParameters(effects_from(posterior.config.effects), posterior.catalog.surveys)
-    return {name: parameter.prior for name, parameter in nuisance.free.items()}
+    priors = {name: parameter.prior for name, parameter in nuisance.free.items()}
+    for effect in nuisance.effects:
+        stated = effect.lensing_mass_correlation()
+        priors |= {f"lensing_mass_correlation_{name}": x for name, x in stated.items() if isinstance(x, Prior)}
+    return priors
 
 
 def _relations(posterior: Posterior) -> dict[str, dict[str, Any]]:
@@ -68,13 +73,14 @@ def _relations(posterior: Posterior) -> dict[str, dict[str, Any]]:
     free = posterior.config.population.concentration == "free"
     tables = {}
     for name in ["c"] * free + list(posterior.catalog.observables):
-        fit = fitted_relation(posterior, f"ln{name}")
+        fit = relation(posterior, f"ln{name}")
         summary: dict[str, Any] = fit.summary()
         del summary["alpha"]
         # The fit's own summaries come from its weighted draws, and would differ in the last digit.
-        own = {f"slope_{x}": f"slope_{fit.y}_{x}" for x in fit.on} | {"scatter": f"scatter_{fit.y}"}
-        if set(own.values()) <= set(posterior.parameters):
-            summary |= {key: posterior.parameters[parameter] for key, parameter in own.items()}
+        reported = {f"slope_{x}": f"slope_{fit.y}_{x}" for x in fit.on}
+        reported |= {"normalisation": f"norm_{fit.y}", "scatter": f"scatter_{fit.y}"}
+        own = posterior.parameters | posterior.fixed
+        summary |= {key: own[parameter] for key, parameter in reported.items() if parameter in own}
         tables[name] = {"pivots": fit.pivots, "coefficients": summary}
     return tables
 

@@ -133,6 +133,7 @@ def summary_text(posterior: Posterior) -> str:
         digits = min(max(3, 1 - math.floor(math.log10(p.sd or 1))), 7)
         numbers = "".join(f"{value:11.{digits}f}" for value in (p.mean, p.sd, p.q16, p.q50, p.q84))
         lines.append(f"  {name:{width}}{numbers}{p.ess:11,.0f}")
+    lines += [f"  {line}" for line in posterior.constants]
     lines += ["", *(_check_line(name, check) for name, check in posterior.checks.items()), ""]
     lines += [f"Note: {note}" for note in posterior.notes]
     lines.append(_verdict(posterior))

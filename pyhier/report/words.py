@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from pyhier.analysis.prediction import has_depths
 from pyhier.config import Config
 from pyhier.inference.posterior import Posterior
 from pyhier.lensing.literature import PUBLISHED
+from pyhier.specification import RelationConfig
 
 _COMPONENTS = {"lnM": "ln M", "lnc": "ln c", "ln1pz": "ln(1+z)"}
 _SHARED = {
@@ -21,6 +24,12 @@ _SHARED = {
     "lensing_mass_scatter": "sd of ln(lensing mass) at fixed M",
     "lensing_mass_mass_slope": "slope of ln(bias) on ln M",
     "lensing_mass_redshift_slope": "slope of ln(bias) on ln(1+z)",
+}
+_NOISES = {
+    "lognormal": "lognormal errors",
+    "normal": "normal errors",
+    "poisson": "Poisson counts",
+    "sz": "SZ significances",
 }
 _PARTS = {"weight": "share of", "offset": "offset in ln M of", "width": "sd in ln M of"}
 
@@ -38,9 +47,12 @@ def meanings(posterior: Posterior) -> dict[str, str]:
     result = dict(_SHARED)
     for a, word in words.items():
         result |= {f"mu_{a}": f"mean of {word}", f"tau_{a}": f"sd of {word}"}
+        result[f"norm_{a}"] = f"mean of {word} at the pivot"
+        result[f"lensing_mass_correlation_{a[2:]}"] = f"correlation of {word} and ln(lensing mass) at fixed M and z"
         result[f"scatter_{a}"] = f"sd of {word} at fixed M and z"
         for b, other in words.items():
             result[f"rho_{a}_{b}"] = f"correlation of {word} and {other}"
+            result[f"corr_{a}_{b}"] = f"correlation of {word} and {other} at fixed M and z"
             result[f"slope_{a}_{b}"] = f"slope of {word} on {other}"
     for survey in posterior.catalog.surveys:
         result |= {f"{name}_{survey}": f"{text}, in {survey}" for name, text in _SHARED.items()}
@@ -68,10 +80,36 @@ def _settings(table: Mapping[str, Any]) -> str:
 def _selection(config: Config) -> str:
     if (cut := config.selection) is None:
         return ""
-    pairs = zip(np.atleast_1d(cut.threshold), cut.redshifts, strict=False)
-    limit = ", ".join(f"{value:g} at z = {z:g}" for value, z in pairs) or _setting(cut.threshold)
+    limit = "each cluster's own threshold"
+    if cut.threshold is not None:
+        pairs = zip(np.atleast_1d(cut.threshold), cut.redshifts, strict=False)
+        limit = ", ".join(f"{value:g} at z = {z:g}" for value, z in pairs) or _setting(cut.threshold)
     edge = f", over a width of {cut.width:g} in its logarithm" if cut.width else ""
     return f"measured {cut.observable} above {limit}{edge}"
+
+
+def _relation(posterior: Posterior, table: RelationConfig) -> list[str]:
+    """The priors and fixed numbers of a relation. Those of an earlier release are not in its table."""
+    if posterior.earlier_priors:
+        return []
+    keys = ["ln_normalisation", "mass_slope", "redshift_slope", "scatter", "correlation"]
+    if "ln1pz" not in posterior.components:
+        keys.remove("redshift_slope")
+    stated = msgspec.to_builtins(table)
+    return [_settings({key: stated[key] for key in keys if stated.get(key) not in (None, {})})]
+
+
+def _concentration(posterior: Posterior) -> str:
+    held, table = PUBLISHED.get(posterior.config.population.concentration), posterior.config.concentration
+    law = f"held at {held}" if held else "a power law with scatter"
+    return "; ".join([law, *([] if table is None else _relation(posterior, table))])
+
+
+def _observable(posterior: Posterior, name: str) -> str:
+    table = posterior.config.observables[name]
+    measured = [_NOISES[table.noise], *["some limits"] * table.limits]
+    measured += ["a depth for each cluster"] * has_depths(posterior.catalog, name)
+    return "; ".join([", ".join(measured), *_relation(posterior, table)])
 
 
 def statement(posterior: Posterior) -> dict[str, str]:
@@ -89,7 +127,6 @@ def statement(posterior: Posterior) -> dict[str, str]:
         "mixture": f"a mixture of {population.components} Gaussians in ln M",
         "mass_function": f"the halo mass function {population.mass_function}",
     }
-    held = PUBLISHED.get(population.concentration)
     effects = {
         key.replace("_", " ").capitalize(): _settings(table) or "included"
         for key, table in config.effects.items()
@@ -98,8 +135,8 @@ def statement(posterior: Posterior) -> dict[str, str]:
         "Profile": ", ".join(filter(None, lens)),
         **(effects or {"Effects": "none"}),
         "Masses": shapes[population.shape],
-        "Concentration": f"held at {held}, with free scatter" if held else "a free power law with scatter",
-        **({"Observables": ", ".join(catalog.observables)} if catalog.observables else {}),
+        "Concentration": _concentration(posterior),
+        **{f"Observable {name}": _observable(posterior, name) for name in catalog.observables},
         "Selection": _selection(config) or "none modelled",
     }
 

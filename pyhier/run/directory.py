@@ -11,9 +11,9 @@ from typing import Any
 
 from pyhier.atomic import write_bytes
 from pyhier.catalog import Catalog
-from pyhier.config import Config, load_config
+from pyhier.config import Config
 from pyhier.errors import InputError
-from pyhier.run.store import CONFIG, DRAWS, SUMMARY, stored_catalog
+from pyhier.run.store import CONFIG, SUMMARY, load
 
 CHECKPOINTS = "checkpoint"
 _IDENTITY = "identity.json"
@@ -56,8 +56,13 @@ def _differences(old: Any, new: Any, name: str = "") -> list[str]:
 
 def _check_same(folder: Path, identity: dict[str, Any]) -> None:
     if (folder / SUMMARY).exists():
-        settings = _settings(load_config(folder / CONFIG))
-        earlier = identity | {"catalog": stored_catalog(folder / DRAWS).fingerprint(), "settings": settings}
+        finished = load(folder)
+        if finished.earlier_priors:
+            raise InputError(
+                f"{folder} is finished, and its relations were fitted under an earlier release's priors. "
+                "To fit it again, choose another --out"
+            )
+        earlier = identity | {"catalog": finished.catalog.fingerprint(), "settings": _settings(finished.config)}
     elif (path := folder / CHECKPOINTS / _IDENTITY).exists():
         earlier = json.loads(path.read_bytes())
     else:

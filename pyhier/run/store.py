@@ -17,13 +17,17 @@ from pyhier.inference.posterior import (
     Check,
     GuideSummary,
     Parameter,
+    Pivot,
     Posterior,
     ShapeCheck,
     cluster_units,
 )
+from pyhier.run.migration import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, SUMMARY, DRAWS, CLUSTERS = "config.toml", "summary.json", "posterior.nc", "clusters.ecsv"
+
+_HIDDEN = "reference_gaussian"  # the group of `Posterior.hidden`
 
 
 class _Version(msgspec.Struct):
@@ -47,6 +51,8 @@ class _Summary(_Version):
     describes: str = ""
     shape: ShapeCheck | None = None
     fixed: dict[str, float] = {}
+    pivots: dict[str, Pivot] = {}  # for readers of the file; the config states them too
+    earlier_priors: bool = False
 
 
 def _netcdf(posterior: Posterior) -> memoryview:
@@ -59,6 +65,8 @@ def _netcdf(posterior: Posterior) -> memoryview:
         "sample_stats": posterior.sample_stats,
         "observed_data": posterior.catalog.to_arrays(),
     }
+    if posterior.hidden:
+        groups[_HIDDEN] = posterior.hidden
     with h5netcdf.File(buffer := io.BytesIO(), "w") as file:
         for title, arrays in groups.items():
             group = file.create_group(title)
@@ -123,7 +131,7 @@ def save(posterior: Posterior, folder: Path) -> None:
 
 
 def load(run: str | os.PathLike) -> Posterior:
-    """Open a finished run directory.
+    """Open a finished run directory. One of an earlier format is converted in memory; its files are not changed.
 
     Raises
     ------
@@ -148,12 +156,17 @@ def load(run: str | os.PathLike) -> Posterior:
         raise InputError(f"{folder / SUMMARY} is damaged: {error}") from None
     draws = _read_group(folder / DRAWS, "posterior")
     kept = ("components", "parameters", "checks", "guide", "work", "notes", "seconds", "shape", "fixed")
-    return Posterior(
-        config=load_config(folder / CONFIG),
+    config = load_config(folder / CONFIG)
+    has_hidden = version > 1 and config.population.shape == "mass_function"
+    posterior = Posterior(
+        config=config,
         catalog=stored_catalog(folder / DRAWS),
         draws={name: draws[name] for name in summary.parameters},
         sample_stats=_read_group(folder / DRAWS, "sample_stats"),
         clusters=read_own_ecsv(folder / CLUSTERS),
         path=folder,
+        hidden=_read_group(folder / DRAWS, _HIDDEN) if has_hidden else {},
+        earlier_priors=summary.earlier_priors,
         **{name: getattr(summary, name) for name in kept},
     )
+    return from_format_1(posterior) if version == 1 else posterior

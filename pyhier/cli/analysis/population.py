@@ -41,7 +41,8 @@ def _print_published(posterior: "Posterior", found: "Relation") -> None:
     print(f"\nAt {place}, c = {np.exp(mean):.2f}. The published relations have")
     for name, label in analysis.PUBLISHED.items():
         value = analysis.published_concentration(name, mass, z, posterior.config.cosmology, definition)
-        print(f"  {label:24}{value:6.2f} ({(np.log(value) - mean) / sd:+.1f} sd)")
+        distance = f" ({(np.log(value) - mean) / sd:+.1f} sd)" if sd > 1e-6 else ""  # or it was fixed
+        print(f"  {label:24}{value:6.2f}{distance}")
 
 
 @app.command()
@@ -56,7 +57,7 @@ def relation(
         Option(
             metavar="NAME=VALUE",
             help="Where to quote the normalisation, such as M=3e14, z=0.3, richness=40 or lnM=33.3. "
-            "Repeat for more. Default: the population's mean.",
+            "Repeat for more. Default: the fit's pivots, or else the population's mean.",
         ),
     ] = None,
     out: OptionalOut = None,
@@ -110,7 +111,7 @@ def sensitivity(
     prior: Annotated[
         list[str] | None,
         Option(
-            metavar="KEY=VALUE[,...]", help="One change, such as lnM.mu_mean=30. Default: a standard set."
+            metavar="KEY=VALUE[,...]", help="One change, such as lnM.mu_mean=30 or observables.T.scatter.mean=0.2. Default: a standard set.",
         ),
     ] = None,
     out: OptionalOut = None,

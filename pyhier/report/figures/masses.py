@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import log_ndtr
+from scipy.special import ndtr
 
 from pyhier.analysis.predictive import sample_rows
 from pyhier.inference.posterior import Posterior
@@ -16,7 +16,7 @@ from pyhier.population.published import published
 from pyhier.report.figures import style
 from pyhier.report.figures.lines import fitted_relation, thinned
 
-_DRAWS, _REDSHIFTS = 100, 32
+_DRAWS, _REDSHIFTS, _CUT_NODES = 100, 32, 24
 
 
 class Densities(NamedTuple):
@@ -58,17 +58,23 @@ def _parts(posterior: Posterior, grid: np.ndarray, ln1pz: np.ndarray) -> list[np
 
 
 def _selected(posterior: Posterior, grid: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The probability of selection at some clusters' redshifts and errors, (S, Z, points)."""
+    """The probability of selection at some clusters' redshifts, errors and depths, (S, Z, points)."""
     if (selection := posterior.config.selection) is None:
         return np.ones((1, len(rows), len(grid)))
     catalog = posterior.catalog.select(rows)
-    cut = Cut.of(catalog, selection, "cpu")
-    threshold, blur = cut.ln_threshold.numpy()[:, None], cut.blur.numpy()[:, None]
+    cut = Cut.of(catalog, posterior.config, "cpu")
+    assert cut is not None
+    edges, log_weights, blur = cut.on_true_value(cut.ln_threshold, cut.error, _CUT_NODES)
     fit = thinned(fitted_relation(posterior, f"ln{selection.observable}"), _DRAWS)
     ln1pz, ln_mass = np.meshgrid(np.log1p(catalog.z_lens), grid, indexing="ij")
     at = {"lnM": ln_mass, "ln1pz": ln1pz}
     mean = fit.mean({name: at[name] for name in fit.on}).reshape(-1, *ln_mass.shape)
-    return np.exp(log_ndtr((mean - threshold) / np.hypot(fit.scatter[:, None, None], blur)))
+    mean = mean + cut.ln_depth.numpy()[:, None]
+    sd = np.hypot(fit.scatter[:, None, None], blur.numpy()[:, None])
+    chance = np.zeros_like(mean)
+    for edge, weight in zip(edges.numpy(), log_weights.exp().numpy(), strict=True):
+        chance += weight[:, None] * ndtr((mean - edge[:, None]) / sd)
+    return chance
 
 
 def densities(posterior: Posterior, ln_mass: np.ndarray) -> Densities:

@@ -22,20 +22,23 @@ def _draws(posterior: Posterior, name: str) -> np.ndarray:
 
 
 def leading_parameters(posterior: Posterior) -> list[str]:
-    """All of a few. Of many, the masses, concentrations and scaling relations, and what most moves those."""
+    """All of a few. Of many, the scaling relations, concentrations and masses, and what most moves those."""
     names = list(posterior.parameters)
     if len(names) <= MOST_PARAMETERS:
         return names
-    if posterior.config.population.concentration != "free":  # these then only restate the published relation
+    if posterior.config.concentration is not None:  # these then only restate the concentration's relation
         names = [name for name in names if name not in ("mu_lnc", "rho_lnM_lnc")]
-    wanted = ["mu_lnM", "tau_lnM", "mu_lnc", "scatter_lnc" if "scatter_lnc" in names else "tau_lnc"]
+    wanted = []
     for name in posterior.catalog.observables:
-        wanted += [f"mu_ln{name}", f"slope_ln{name}_lnM", f"scatter_ln{name}"]
-    chosen = [name for name in wanted if name in names][:MOST_PARAMETERS]
+        wanted += [f"norm_ln{name}", f"slope_ln{name}_lnM", f"scatter_ln{name}"]
+    of_concentration = ["mu_lnc", "tau_lnc"] if posterior.config.concentration is None else ["norm_lnc", "scatter_lnc"]
+    of_population = [name for name in (*of_concentration, "mu_lnM", "tau_lnM") if name in names]
+    room = MOST_PARAMETERS - len(of_population)
+    chosen = [name for name in wanted if name in names][:room] + of_population
     # Moments of an observable only restate its relation.
     rest = [name for name in names if name not in chosen and not name.startswith(("mu_", "tau_", "rho_"))]
     draws = np.array([_draws(posterior, name) for name in chosen + rest])
-    pull = np.abs(np.corrcoef(draws)[len(chosen) :, : len(chosen)]).max(1)
+    pull = np.abs(np.corrcoef(draws)[len(chosen) :, : len(chosen)]).max(1, initial=0)
     ranked = chosen + [rest[i] for i in np.argsort(-pull)] + [n for n in ("rho_lnM_lnc",) if n in names]
     return ranked[:MOST_PARAMETERS]
 
@@ -68,9 +71,9 @@ def corner(
         raise InputError("a corner plot needs at least one posterior and, if it has labels, one for each")
     first, alone = posteriors[0], len(posteriors) == 1
     wanted = leading_parameters(first) if parameters is None else parameters
-    names = [name for name in wanted if all(name in other.draws for other in posteriors)]
+    names = [name for name in wanted if all(first.shares(other, name) for other in posteriors)]
     if not names or (parameters is not None and len(names) < len(parameters)):
-        raise InputError(f"choose parameters that every fit has; the first has {', '.join(first.parameters)}")
+        raise InputError(f"choose parameters that every fit has, at one pivot; the first has {', '.join(first.parameters)}")
     samples = {name: [_draws(posterior, name) for posterior in posteriors] for name in names}
     limits = {
         name: style.padded([np.quantile(values, [0.002, 0.998]) for values in samples[name]], 0.08)
@@ -111,7 +114,10 @@ def corner(
     definitions = dict.fromkeys(posterior.mass_definition for posterior in posteriors)
     mass, c = (" or ".join(f"${style.subscripted(x, each)}$" for each in definitions) for x in "Mc")
     key = f"$M$ is {mass} in $\\mathrm{{M}}_\\odot$\n$c$ is {c}"
-    sheet.text(_MARGIN + pitch + 0.15, side - 0.3, key, ha="left", va="top", size=style.NORMAL)
+    for component, pivot in first.pivots.items():
+        if f"norm_{component}" in names:
+            key += f"\nPivot of {style.plain(component[2:])}: {pivot.text(first.mass_definition)}"
+    sheet.text(_MARGIN + pitch * (1 + (len(names) > 4)) + 0.15, side - 0.3, key, ha="left", va="top", size=style.NORMAL)
     sheet.finish()
 
     if labels is not None or not alone:

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pyhier.analysis.predictive import sample_rows
 from pyhier.analysis.relations import PUBLISHED, published_concentration
 from pyhier.errors import InputError
 from pyhier.inference.posterior import Posterior
@@ -14,6 +15,8 @@ from pyhier.report.figures import lines, style
 
 _LINES = ((style.RED, "--"), (style.GREEN, "-."), (style.PURPLE, ":"))
 _FITTED = "This fit: median, 68%, 95%"
+_SZ_BIAS = 3.0  # in the square of a significance
+_LONGEST_BAR = 2.0  # in the logarithm, of an error bar that would reach zero
 
 
 def concentration_mass(posterior: Posterior) -> Figure:
@@ -54,17 +57,52 @@ def concentration_mass(posterior: Posterior) -> Figure:
     return figure
 
 
+def _on_relation(posterior: Posterior, name: str, measured: np.ndarray) -> np.ndarray:
+    """The logarithms of measurements, (..., N), without any depth or SZ bias. NaN where there is none."""
+    if posterior.config.observables[name].noise == "sz":
+        measured = np.sqrt((measured.clip(min=0) ** 2 - _SZ_BIAS).clip(min=0))
+    depth = np.nan_to_num(posterior.catalog.column("depth", name), nan=1.0)
+    return np.log(np.where(measured > 0, measured, np.nan) / depth)
+
+
+def _intervals(posterior: Posterior, name: str) -> np.ndarray:
+    """The logarithms of each measurement less its error, as it is, and plus its error: (3, N)."""
+    value, error = (posterior.catalog.column(field, name) for field in ("measured", "measured_err"))
+    noise, steps = posterior.config.observables[name].noise, np.array([[-1], [0], [1]])
+    if noise == "lognormal":
+        return _on_relation(posterior, name, value) + steps * error / value
+    if noise == "poisson":
+        error = np.sqrt(error**2 + value.clip(min=0))
+    low, middle, high = _on_relation(posterior, name, value + steps * error)
+    return np.array([np.fmax(low, middle - _LONGEST_BAR), middle, high])
+
+
+def _draw_limits(axes: Axes, posterior: Posterior, name: str, moves: np.ndarray) -> np.ndarray:
+    """Draw an observable's limits as triangles, up to `lines.MOST_POINTS` of each kind. Returns their ln y."""
+    mass, drawn = np.exp(lines.quantiles(posterior, "M")[1]), []
+    for side, marker in ("upper", "v"), ("lower", "^"):
+        limits = _on_relation(posterior, name, posterior.catalog.column(side, name)) + moves
+        rows = np.flatnonzero(~np.isnan(limits))
+        rows = rows[sample_rows(len(rows), lines.MOST_POINTS)]
+        if len(rows):
+            label = f"{side.capitalize()} limits"
+            axes.plot(mass[rows], np.exp(limits[rows]), marker, color=style.GREY, markersize=3, label=label)
+        drawn.append(limits[rows])
+    return np.concatenate(drawn)
+
+
 def _draw_observable(axes: Axes, posterior: Posterior, index: int) -> None:
     catalog, selection = posterior.catalog, posterior.config.selection
-    assert catalog.observed is not None and catalog.observed_covariance is not None
-    name, error = catalog.observables[index], np.sqrt(catalog.observed_covariance[:, index, index])
-    fit = lines.fitted_relation(posterior, f"ln{name}")
-    seen = lines.draw_clusters(axes, posterior, fit, catalog.observed[:, index] + np.outer([-1, 0, 1], error))
+    name = catalog.observables[index]
+    fit, intervals = lines.fitted_relation(posterior, f"ln{name}"), _intervals(posterior, name)
+    seen = lines.draw_clusters(axes, posterior, fit, intervals)
     ln_mass = lines.mass_grid(posterior, fit, seen)
     covered = [seen[1], lines.draw_relation(axes, ln_mass, fit.mean({"lnM": ln_mass}), fit.scatter, _FITTED)]
+    covered.append(_draw_limits(axes, posterior, name, lines.moves(posterior, fit)))
     if selection and selection.observable == name:
-        thresholds = ln_thresholds(catalog, selection) + lines.moves(posterior, fit)
-        low, middle, high = np.exp(np.quantile(thresholds, [0, 0.5, 1]))
+        thresholds = _on_relation(posterior, name, np.exp(ln_thresholds(catalog, selection)))
+        thresholds = thresholds + lines.moves(posterior, fit)
+        low, middle, high = np.exp(np.nanquantile(thresholds, [0, 0.5, 1]))
         axes.axhspan(low, high, color=style.RED, alpha=0.1, linewidth=0)
         label = "Threshold" + ": median, range" * bool(high > 1.01 * low)
         axes.axhline(middle, color=style.RED, linewidth=0.9, label=label)
@@ -72,6 +110,8 @@ def _draw_observable(axes: Axes, posterior: Posterior, index: int) -> None:
     low, high = style.padded(np.concatenate(covered))
     lines.frame(axes, posterior, ln_mass, (low, high + 0.12 * (high - low)), style.plain(name))
     where = f"At z = {lines.redshift_of(posterior, fit):.2f}"
+    if faint := np.count_nonzero(np.isnan(intervals[1]) & ~np.isnan(catalog.column("measured", name))):
+        where += f"; {faint:,} too faint for this axis"
     axes.text(0.97, 0.04, where, transform=axes.transAxes, ha="right", size=style.SMALL + 1)
     style.legend(axes, "upper left")
 

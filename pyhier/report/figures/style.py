@@ -63,7 +63,7 @@ def component_label(component: str, definition: str) -> str:
 
 
 def parameter_label(name: str, components: Sequence[str], *, stacked: bool = False) -> str:
-    """A symbol for a moment of the population, or else words, on short lines if ``stacked``."""
+    """A symbol for a moment or a residual correlation (r), or else words, on short lines if ``stacked``."""
     symbols = {component: symbol for component in components if (symbol := _symbol(component))}
     labels = {f"{kind}_{a}": rf"$\{kind}_{{{s}}}$" for kind in ("mu", "tau") for a, s in symbols.items()}
     labels |= {
@@ -71,6 +71,9 @@ def parameter_label(name: str, components: Sequence[str], *, stacked: bool = Fal
     }
     gap = "\n" if stacked else " "
     for a, s in symbols.items():
+        labels[f"norm_{a}"] = f"${s}${gap}at pivot"
+        labels[f"lensing_mass_correlation_{a[2:]}"] = rf"$r_{{{s},\,\ln M_\mathrm{{lens}}}}$"
+        labels |= {f"corr_{a}_{b}": rf"$r_{{{s},\,{t}}}$" for b, t in symbols.items()}
         labels[f"scatter_{a}"] = f"${s}${gap}scatter"
         labels |= {f"slope_{a}_lnM": f"${s}${gap}mass slope", f"slope_{a}_ln1pz": f"${s}${gap}redshift slope"}
     words = name.removeprefix("calibration_").replace("_mpc", "_[Mpc]").replace("_", " ")
