@@ -125,7 +125,9 @@ class Comparison:
         if self.a.describes != self.b.describes:
             doubts.append("Their parameters describe different populations.")
         if moved := [x for x in self.a.parameters if x in self.b.parameters and x not in self.parameters]:
-            doubts.append(f"The pivots of {listing(moved, 5)} differ; compare them with pyhier relation --pivot.")
+            doubts.append(
+                f"The pivots of {listing(moved, 5)} differ; compare them with pyhier relation --pivot."
+            )
         return " ".join([opening, figures, *doubts])
 
     def text(self) -> str:

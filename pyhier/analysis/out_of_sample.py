@@ -55,7 +55,14 @@ def _with_observables(catalog: Catalog, names: tuple[str, ...]) -> Catalog:
     absent = [name for name in names if name not in catalog.observables]
     note = f"No {listing(absent)} was read. To use an observable, list it under observables in [catalog]."
     notes = (*catalog.notes, *[note] * bool(absent))
-    return replace(catalog, observables=names, observed=observed, observed_covariance=covariance, notes=notes, **as_measured)
+    return replace(
+        catalog,
+        observables=names,
+        observed=observed,
+        observed_covariance=covariance,
+        notes=notes,
+        **as_measured,
+    )
 
 
 def _with_surveys(catalog: Catalog, posterior: Posterior) -> Catalog:

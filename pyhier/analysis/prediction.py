@@ -85,7 +85,9 @@ def _noise_notes(posterior: Posterior, seen: MeasuredTable) -> tuple[str, ...]:
             )
         given = not np.isnan(seen.value[:, posterior.components.index(f"ln{name}")]).all()
         if given and has_depths(posterior.catalog, name):
-            notes.append(f"The run had a {name}_depth. These values of {name} are taken to be at a depth of 1.")
+            notes.append(
+                f"The run had a {name}_depth. These values of {name} are taken to be at a depth of 1."
+            )
     return tuple(notes)
 
 

@@ -33,7 +33,9 @@ def truth_table(posterior: Posterior, path: Path) -> str:
         f"A pull is (mean - truth) / sd, if the simulation too was in M{posterior.mass_definition}.",
     ]
     if any(name.startswith("norm_") for name in shared):
-        lines.append("That of a normalisation also needs the simulation's config to have had this run's pivots.")
+        lines.append(
+            "That of a normalisation also needs the simulation's config to have had this run's pivots."
+        )
     lines += posterior.constants
     if others := [name for name in posterior.parameters if name not in truth]:
         lines.append(f"The simulation has no {', '.join(others)}.")

@@ -64,7 +64,9 @@ def _priors(posterior: Posterior) -> dict[str, Prior]:
     priors = {name: parameter.prior for name, parameter in nuisance.free.items()}
     for effect in nuisance.effects:
         stated = effect.lensing_mass_correlation()
-        priors |= {f"lensing_mass_correlation_{name}": x for name, x in stated.items() if isinstance(x, Prior)}
+        priors |= {
+            f"lensing_mass_correlation_{name}": x for name, x in stated.items() if isinstance(x, Prior)
+        }
     return priors
 
 

@@ -48,7 +48,9 @@ def meanings(posterior: Posterior) -> dict[str, str]:
     for a, word in words.items():
         result |= {f"mu_{a}": f"mean of {word}", f"tau_{a}": f"sd of {word}"}
         result[f"norm_{a}"] = f"mean of {word} at the pivot"
-        result[f"lensing_mass_correlation_{a[2:]}"] = f"correlation of {word} and ln(lensing mass) at fixed M and z"
+        result[f"lensing_mass_correlation_{a[2:]}"] = (
+            f"correlation of {word} and ln(lensing mass) at fixed M and z"
+        )
         result[f"scatter_{a}"] = f"sd of {word} at fixed M and z"
         for b, other in words.items():
             result[f"rho_{a}_{b}"] = f"correlation of {word} and {other}"

@@ -62,7 +62,10 @@ def _check_same(folder: Path, identity: dict[str, Any]) -> None:
                 f"{folder} is finished, and its relations were fitted under an earlier release's priors. "
                 "To fit it again, choose another --out"
             )
-        earlier = identity | {"catalog": finished.catalog.fingerprint(), "settings": _settings(finished.config)}
+        earlier = identity | {
+            "catalog": finished.catalog.fingerprint(),
+            "settings": _settings(finished.config),
+        }
     elif (path := folder / CHECKPOINTS / _IDENTITY).exists():
         earlier = json.loads(path.read_bytes())
     else:

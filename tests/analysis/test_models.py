@@ -25,6 +25,7 @@ from pyhier.runtime.processes import ProcessGroup
 Z, PIVOT, WIDTH, DRAWS = 0.3, 33.0, 0.8, 64
 SCATTER, T_SLOPE = np.array([0.3, 0.2]), 0.6  # the scatters of ln c and ln T
 LN_T = 1.2 + 0.05 * np.linspace(-1, 1, DRAWS)  # at the pivot, in each draw
+CORRELATION = 0.6  # of the residuals of ln T and the lensing mass, in the survey model
 PARTS = {"weight": [0.8, 0.2], "offset": [-0.3, 1.2], "width": [0.4, 0.76**0.5]}
 ABOUT = {"pivot_mass": float(np.exp(PIVOT)), "pivot_width": WIDTH, "pivot_redshift": Z}
 SELECTION = {"observable": "T", "threshold": 1.0}
@@ -35,6 +36,13 @@ MODELS = {
     "mass function": {"population": {"shape": "mass_function", **ABOUT}, "selection": SELECTION},
     "held": {"population": {"concentration": "diemer15", **ABOUT}},
     "lensing mass": {"effects": {"lensing_mass": {"bias": 0.8, "scatter": {"mean": 0.3, "sd": 0.1}}}},
+    "survey": {
+        "population": {"shape": "mass_function", **ABOUT},
+        "selection": SELECTION,
+        "effects": {
+            "lensing_mass": {"bias": 0.8, "scatter": 0.3, "correlation": {"T": {"mean": 0.5, "sd": 0.1}}}
+        },
+    },
     "500c": {"model": {"mass_definition": "500c"}},
 }
 BIAS = {"A": 0.0, "B": -0.3}
@@ -71,6 +79,7 @@ def run(fit, with_draws):
         made = with_draws(("lnM", "lnc", "ln1pz", "lnT"), mu, np.tile(root @ root.T, (DRAWS, 1, 1)))
         others = {f"mixture_{kind}_{k + 1}": x[k] for kind, x in PARTS.items() for k in range(2)}
         others["lensing_mass_scatter"] = 0.3
+        others["lensing_mass_correlation_T"] = CORRELATION
         draws = made.draws | {name: np.full((1, DRAWS), value) for name, value in others.items()}
         return replace(made, config=config, catalog=catalog, draws=draws)
 
@@ -93,10 +102,13 @@ def haloes(model, count=150_000):
         ln_c = np.log(analysis.published_concentration("diemer15", np.exp(ln_mass), Z))
     ln_t = rng.choice(LN_T, count) + T_SLOPE * (ln_mass - PIVOT)
     x = {"lnM": ln_mass, "lnc": rng.normal(ln_c, SCATTER[0]), "lnT": rng.normal(ln_t, SCATTER[1])}
+    if model == "survey":
+        shared = CORRELATION * (x["lnT"] - ln_t) / SCATTER[1]
+        return x, log_weights, ln_mass + np.log(0.8) + 0.3 * rng.normal(shared, (1 - CORRELATION**2) ** 0.5)
     return x, log_weights, rng.normal(ln_mass + np.log(0.8), 0.3) if model == "lensing mass" else ln_mass
 
 
-@pytest.mark.parametrize("model", ["mixture", "selected mixture", "mass function", "held"])
+@pytest.mark.parametrize("model", ["mixture", "selected mixture", "mass function", "survey", "held"])
 def test_predict_against_brute_force(run, brute, model):
     (x, log_weights, _), values = haloes(model), np.array([2.0, 4.0, 9.0])
     table = {"T": values, "z_lens": [Z] * 3}
@@ -147,7 +159,7 @@ def test_predict_takes_the_runs_names_and_refuses_loose_rows(run, with_draws):
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "500c"])
 def test_new_profiles_against_brute_force(run, brute, model):
     (x, log_weights, ln_lensing_mass), mock = haloes(model), profiles(2, 9)
-    second = 3.0 if model == "mass function" else np.nan
+    second = 3.0 if model in ("mass function", "survey") else np.nan
     catalog = read(mock, T=[5.0, second], T_err=[1.0, second / 5])
     found = analysis.predict_profiles(run(model), catalog)
     for row, seen in enumerate(catalog.observed[:, 0]):
@@ -203,9 +215,13 @@ def test_the_ratio_of_priors_is_the_models_own(run, model):
     u = old.prior_mean() + 0.5 * torch.tensor(np.random.default_rng(0).normal(size=(50, old.size)))
     draws = dict(zip(old.names, old.parameters(u).T[:, None].numpy(), strict=True))
     posterior = replace(posterior, draws=draws, fixed=old.fixed)
-    keys = "mu_mean", "mass_slope_mean", "redshift_slope_sd", "other_slope_sd", "scatter_shape"
+    keys = "mu_mean", "mass_slope_mean", "redshift_slope_sd", "scatter_shape"
     changes = [*prior_changes.standard_changes(posterior), {f"observables.T.{key}": 0.7 for key in keys}]
     changes += [{"effects.lensing_mass.scatter.mean": 0.2}] * (model == "lensing mass")
+    changes += [{"observables.T.scatter.mean": 0.4}, {"observables.T.ln_normalisation.sd": 0.3}]
+    changes += [{"lnc.tau_rate": 5.0}]
+    if model == "survey":
+        changes += [{"concentration.mass_slope.sd": 0.1}, {"effects.lensing_mass.correlation.T.sd": 0.3}]
     for change in changes:
         config = prior_changes.changed(posterior, change)
         new = population_of(replace(posterior, config=config))
@@ -220,6 +236,12 @@ def test_the_ratio_of_priors_is_the_models_own(run, model):
     [
         ("mass function", "lnM.mu_mean", "no effect"),
         ("held", "lnc.mu_mean", "no effect"),
+        ("held", "concentration.mass_slope.sd", "published relation"),
+        ("gaussian", "concentration.mass_slope.sd", "paper's priors"),
+        ("mass function", "lkj_concentration", "no effect"),
+        ("gaussian", "observables.T.other_slope_sd", "correlations have replaced"),
+        ("gaussian", "observables.T.pivot_redshift", "not the mean or sd"),
+        ("survey", "effects.lensing_mass.correlation.T.sd", "between -1 and 1"),
         ("gaussian", "observables.L.mu_mean", "observables are T"),
         ("gaussian", "lnT.mu_mean", "under observables.T"),
         ("lensing mass", "effects.lensing_mass.bias", "not the mean or sd"),

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import pyhier
+from pyhier.inference.engine import population_of
 from pyhier.inference.posterior import Check, Parameter
 from pyhier.population import mixture
+from pyhier.population.resolve import with_relations
 
 IDS = ["<b>x</b>", "$x_1$", "Cl 0024+17 α", r"$\notacommand{$"]
 
@@ -96,17 +98,18 @@ def reshaped(proxied):
 
     def under(shape):
         population = {"shape": shape, "pivot_mass": 3e14, "pivot_width": 0.6, "pivot_redshift": 0.35}
-        draws, parameters, fixed = dict(proxied.draws), dict(proxied.parameters), {}
+        draws, parameters = dict(proxied.draws), dict(proxied.parameters)
         if shape == "mixture":
             parts = dict(zip(mixture.names(2), [0.5, 0.5, -0.4, 0.4, 0.3, 0.3], strict=True))
             draws |= {name: value + 0.01 * draws["rho_lnM_lnc"] for name, value in parts.items()}
         if shape == "mass_function":
             population["concentration"] = "duffy08"
-            fixed = {"mu_lnM": float(np.log(3e14)), "tau_lnM": parameters["tau_lnM"].mean}
-            for name in fixed:
-                del draws[name], parameters[name]
         selection = {"observable": "T", "threshold": [2.0, 3.0], "redshifts": [0.1, 0.8]}
         config = pyhier.load_config(proxied.config, population=population, selection=selection)
-        return replace(proxied, config=config, draws=draws, parameters=parameters, fixed=fixed)
+        made = replace(proxied, config=with_relations(proxied.catalog, config))
+        model = population_of(made)
+        hidden = {name: draws.pop(name) for name in model.hidden}
+        parameters = {name: parameter for name, parameter in parameters.items() if name not in hidden}
+        return replace(made, draws=draws, parameters=parameters, fixed=model.fixed, hidden=hidden)
 
     return under

@@ -85,6 +85,8 @@ def test_labels_of_other_components_and_parameters():
     components = ("lnM", "lnc", "lnT_X", "ln$")
     assert style.parameter_label("rho_lnM_lnT_X", components) == r"$\rho_{\ln M,\,\ln\mathrm{T\_X}}$"
     assert style.parameter_label("mu_ln$", components) == r"mu ln\$"
+    assert style.parameter_label("norm_lnc", components) == r"$\ln c$ at pivot"
+    assert style.parameter_label("corr_lnc_lnT_X", components) == r"$r_{\ln c,\,\ln\mathrm{T\_X}}$"
     assert style.parameter_label("slope_lnc_lnM", components) == r"$\ln c$ mass slope"
     assert (
         style.parameter_label("miscentring_scale_mpc", components, stacked=True) == "miscentring\nscale [Mpc]"
@@ -93,8 +95,8 @@ def test_labels_of_other_components_and_parameters():
 
 def test_a_corner_of_many_parameters_shows_those_that_matter(proxied):
     names = leading_parameters(proxied)
-    assert (len(names), len(proxied.parameters)) == (10, 27)
-    assert {"mu_lnM", "slope_lnT_lnM", "scatter_lnL_X"} <= set(names)
+    assert (len(names), len(proxied.parameters)) == (10, 32)
+    assert {"mu_lnM", "norm_lnT", "slope_lnT_lnM", "scatter_lnL_X"} <= set(names)
     assert "shear bias" in texts(figures.corner(proxied, parameters=["mu_lnM", "calibration_shear_bias"]))
     with pytest.raises(pyhier.InputError, match="choose parameters"):
         figures.corner(proxied, parameters=["absent"])

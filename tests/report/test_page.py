@@ -119,9 +119,10 @@ def test_a_mass_function_with_a_held_concentration(reshaped, tmp_path):
         "tinker08",
         "held at Duffy",
         "T above 2 at z = 0.1, 3 at z = 0.8",
-        "Constants of the model: mu_lnM",
+        "Fixed: norm_lnc",
     ):
         assert words in page.text
+    assert "mu_lnM" not in page.text
     assert "Shrinkage" not in page.text
     assert "ln c = normalisation" not in page.text
 

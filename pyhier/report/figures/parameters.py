@@ -31,7 +31,9 @@ def leading_parameters(posterior: Posterior) -> list[str]:
     wanted = []
     for name in posterior.catalog.observables:
         wanted += [f"norm_ln{name}", f"slope_ln{name}_lnM", f"scatter_ln{name}"]
-    of_concentration = ["mu_lnc", "tau_lnc"] if posterior.config.concentration is None else ["norm_lnc", "scatter_lnc"]
+    of_concentration = (
+        ["mu_lnc", "tau_lnc"] if posterior.config.concentration is None else ["norm_lnc", "scatter_lnc"]
+    )
     of_population = [name for name in (*of_concentration, "mu_lnM", "tau_lnM") if name in names]
     room = MOST_PARAMETERS - len(of_population)
     chosen = [name for name in wanted if name in names][:room] + of_population
@@ -73,7 +75,9 @@ def corner(
     wanted = leading_parameters(first) if parameters is None else parameters
     names = [name for name in wanted if all(first.shares(other, name) for other in posteriors)]
     if not names or (parameters is not None and len(names) < len(parameters)):
-        raise InputError(f"choose parameters that every fit has, at one pivot; the first has {', '.join(first.parameters)}")
+        raise InputError(
+            f"choose parameters that every fit has, at one pivot; the first has {', '.join(first.parameters)}"
+        )
     samples = {name: [_draws(posterior, name) for posterior in posteriors] for name in names}
     limits = {
         name: style.padded([np.quantile(values, [0.002, 0.998]) for values in samples[name]], 0.08)
@@ -117,7 +121,14 @@ def corner(
     for component, pivot in first.pivots.items():
         if f"norm_{component}" in names:
             key += f"\nPivot of {style.plain(component[2:])}: {pivot.text(first.mass_definition)}"
-    sheet.text(_MARGIN + pitch * (1 + (len(names) > 4)) + 0.15, side - 0.3, key, ha="left", va="top", size=style.NORMAL)
+    sheet.text(
+        _MARGIN + pitch * (1 + (len(names) > 4)) + 0.15,
+        side - 0.3,
+        key,
+        ha="left",
+        va="top",
+        size=style.NORMAL,
+    )
     sheet.finish()
 
     if labels is not None or not alone:
