@@ -85,8 +85,8 @@ def _set(settings: dict[str, Any], path: list[str], key: str, value: float) -> N
         table[name] = value
     else:
         raise InputError(
-            f"{key} is not the mean or sd of a prior in this run's config, as in observables.NAME.scatter.mean "
-            "or effects.boost.amplitude.sd. A parameter that is fixed has no prior"
+            f"{key} is not the mean or sd of a prior in this run's config, as in "
+            "observables.NAME.scatter.mean or effects.boost.amplitude.sd. What is fixed has no prior"
         )
 
 

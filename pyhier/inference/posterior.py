@@ -70,7 +70,7 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Pivot(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where a relation's normalisation holds. The mass is in Msun; a run with no redshift component has none."""
+    """The mass, in Msun, at which a normalisation holds; and the redshift, if that is a component."""
 
     mass: float
     redshift: float | None = None
@@ -169,7 +169,7 @@ class Posterior:
 
     @property
     def pivots(self) -> dict[str, Pivot]:
-        """Where each fitted relation has its normalisation, by component: ``norm_lnT`` at ``pivots["lnT"]``."""
+        """Where each normalisation holds, by component: ``norm_lnT`` at ``pivots["lnT"]``."""
         config = self.config
         tables: dict[str, RelationConfig | PopulationConfig] = {}
         if config.population.concentration != "free":

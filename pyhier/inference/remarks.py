@@ -25,7 +25,7 @@ def _on_priors(posterior: Posterior, population: Population) -> list[str]:
             or name.startswith(("rho_", "corr_"))
             or name.removeprefix("norm_ln") in posterior.catalog.observables
         ):
-            continue  # the default priors on correlations and on an observable's normalisation are meant to be mild
+            continue  # the priors on these are meant to be mild
         parameter, mean, width = posterior.parameters[name], float(prior.mean), float(prior.stddev)
         if abs(parameter.mean - mean) > 3 * width:
             strained.append(name)

@@ -17,7 +17,7 @@ from pyhier.regression import regress
 from pyhier.specification import OpenPrior, Prior, RelationConfig, parameter_names
 
 EARLIER_PRIORS = (
-    "An earlier release fitted this run, under other priors on its relations than a fit of its config has now. "
+    "An earlier release fitted this run, under other priors on its relations than a new fit has. "
     "Its normalisations and residual correlations are derived from its draws."
 )
 _OF_REDSHIFT = ("mu_ln1pz", "tau_ln1pz")

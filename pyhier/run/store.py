@@ -131,7 +131,7 @@ def save(posterior: Posterior, folder: Path) -> None:
 
 
 def load(run: str | os.PathLike) -> Posterior:
-    """Open a finished run directory. One of an earlier format is converted in memory; its files are not changed.
+    """Open a finished run directory. One of an earlier format is converted in memory, not on disk.
 
     Raises
     ------

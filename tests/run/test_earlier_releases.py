@@ -77,7 +77,8 @@ def test_a_run_of_format_1_has_the_parameters_of_a_new_one(name, tmp_path):
 
 
 def test_a_run_of_format_1_opens_without_torch():
-    code = f"import sys, pyhier; pyhier.load({str(HERE / WITH_RELATIONS[1])!r}); assert 'torch' not in sys.modules"
+    folder = str(HERE / "format_1_mass_function")
+    code = f"import sys, pyhier; pyhier.load({folder!r}); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -112,7 +112,8 @@ def sensitivity(
         list[str] | None,
         Option(
             metavar="KEY=VALUE[,...]",
-            help="One change, such as lnM.mu_mean=30 or observables.T.scatter.mean=0.2. Default: a standard set.",
+            help="One change, such as lnM.mu_mean=30 or observables.T.scatter.mean=0.2. "
+            "Default: a standard set.",
         ),
     ] = None,
     out: OptionalOut = None,

@@ -15,7 +15,7 @@ _MOST_ERROR_BARS = 60
 
 
 def fitted_relation(posterior: Posterior, y: str = "lnc") -> Relation:
-    """The relation of y to mass and redshift alone, about the population's means, however far its pivots lie."""
+    """The relation of y to mass and redshift alone, with its pivots at the population's means."""
     on = [x for x in ("lnM", "ln1pz") if x in posterior.components and x != y]
     draws = posterior.thinned()
     return relation(posterior, y, on, pivots={x: round(float(draws[f"mu_{x}"].mean()), 2) for x in on})

@@ -78,7 +78,7 @@ def _intervals(posterior: Posterior, name: str) -> np.ndarray:
 
 
 def _draw_limits(axes: Axes, posterior: Posterior, name: str, moves: np.ndarray) -> np.ndarray:
-    """Draw an observable's limits as triangles, up to `lines.MOST_POINTS` of each kind. Returns their ln y."""
+    """Draw an observable's limits, up to `lines.MOST_POINTS` of each kind. Returns their ln y."""
     mass, drawn = np.exp(lines.quantiles(posterior, "M")[1]), []
     for side, marker in ("upper", "v"), ("lower", "^"):
         limits = _on_relation(posterior, name, posterior.catalog.column(side, name)) + moves
