@@ -78,9 +78,12 @@ class OpenPrior(Table, frozen=True):
 
 
 class RelationConfig(Table, frozen=True, kw_only=True):
-    """ln y = ln_normalisation + mass_slope ln(M / pivot) + redshift_slope ln((1 + z) / (1 + pivot)) +- scatter.
+    """A relation of the concentration or an observable, y, to mass and redshift:
 
-    What is left out takes its default when the model is resolved. The scatter's prior is a Gamma distribution.
+        ln y = ln_normalisation + mass_slope ln(M / pivot_mass)
+               + redshift_slope ln((1 + z) / (1 + pivot_redshift)) +- scatter
+
+    What is left out takes its default when the model is resolved. A scatter's prior is a Gamma distribution.
     """
 
     ln_normalisation: float | OpenPrior | None = None

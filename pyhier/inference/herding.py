@@ -41,5 +41,7 @@ def representatives(population: Population, u: Tensor, fewest: int) -> Tensor:
     uncertainty = torch.maximum(gaussian.mean.var(1) / variance.median(1).values, variance.log().var(1) / 4)
     wanted = min(2 ** math.ceil(math.log2(1 + 250 * float(uncertainty.max().clamp(max=1)))), _MOST_DRAWS)
     chosen = u[herd(torch.cat([u, population.parameters(u)], 1), max(fewest, wanted))]
-    scatter = next(i for i in population.scatters if population.coordinates[i].endswith("_lnc"))
-    return chosen[chosen[:, scatter].argsort(stable=True)]
+    for i in population.scatters:
+        if population.coordinates[i].endswith("_lnc"):
+            return chosen[chosen[:, i].argsort(stable=True)]
+    return chosen

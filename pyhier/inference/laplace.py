@@ -9,7 +9,7 @@ It leaves out second derivatives of L_i in the nuisance parameters, whose mean o
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -90,7 +90,7 @@ def starting_point(population: Population, clusters: Clusters, processes: Proces
     """The priors' means, but for the redshifts and observables, which are in plain sight."""
     u, measurements = population.prior_mean(), clusters.measurements
     u[population.scatters] = u[population.scatters].clamp(max=0.0)
-    start = {}
+    start: dict[str, Any] = {}
     if "ln1pz" in population.components:
         count, mean, variance = processes.moments(measurements.ln1pz, measurements.ln1pz_error**2)
         start |= (

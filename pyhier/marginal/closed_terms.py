@@ -26,7 +26,7 @@ _NODE_COST = 40  # ns for one point, draw and node in mass
 
 
 def _cells(points: Tensor, index: Tensor, halvings: int) -> list[Tensor]:
-    """The ``index`` of some points (d, N) in cells of equal numbers, each time halved along its widest axis."""
+    """The ``index`` of some points (d, N) in equal cells, each time halved along its widest axis."""
     if not halvings:
         return [index]
     own = points[:, index]

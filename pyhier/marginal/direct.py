@@ -113,7 +113,11 @@ def _on_moving_frames(
         # The factor is hardly above 1, so nothing farther out than this can beat what has been found.
         under_prior = clusters.log_factor(list(prior.mean))[0, 0].double()
         radius = (-2 * torch.fmax(estimate, under_prior)).nan_to_num(0).clamp(16, 1e6).sqrt()
-        starts = first, Gaussian.standard(first), _scan(clusters, prior.map(Tensor.detach), radius, ln_mass)
+        starts = (
+            first,
+            Gaussian.standard(first),
+            _scan(clusters.at_level(0), prior.map(Tensor.detach), radius, ln_mass),
+        )
         frames = Gaussian.stack(starts).map(Tensor.detach)
 
     result, whole = torch.zeros_like(radius), first.map(lambda field: field.detach().clone())

@@ -24,7 +24,7 @@ _REACH = 6.0  # sd, of the nodes of a variable whose factor has an edge
 
 
 class Factor(NamedTuple):
-    """A factor on one variable of n clusters. It is negligible outside any ``support``, whose ends are (n,)."""
+    """A factor on one variable of n clusters. It is negligible beyond the ends of any ``support``."""
 
     name: str
     log_value: Callable[[Tensor], Tensor]

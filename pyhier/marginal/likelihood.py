@@ -128,7 +128,7 @@ class MarginalLikelihood:
     def read(self, draws: PopulationDraws, mode: Mode) -> Reading:
         """What the caches say of S draws."""
         draws = draws.to(self.clusters.device)
-        total = self._closed.log_prob(draws)
+        total = self._closed.log_prob(draws) + torch.where(draws.are_possible(), 0.0, torch.nan)
         positions, doubt = torch.arange(draws.size, device=total.device), torch.zeros_like(total)
         beyond = [(total[:0].detach(), total[:0].detach(), *[positions[:0]] * 3)]
         for tile in self._tiles(draws):
@@ -163,7 +163,7 @@ class MarginalLikelihood:
     def hand_over(self, reading: Reading, chosen: Tensor) -> Tensor:
         """The log-likelihood, (S,): exact for the chosen draws, and from the caches for the rest."""
         workspace, draws, pairs = self._workspace, reading.draws, reading.pairs
-        chosen = chosen.to(self.clusters.device)
+        chosen = chosen.to(self.clusters.device) & draws.are_possible()  # the rest stay NaN
         whole = chosen & reading.doubtful
         single = (chosen & ~whole)[pairs.draw]
         values = workspace.of_pairs(draws, direct.Pairs(*(column[single] for column in pairs)))
@@ -219,7 +219,7 @@ class MarginalLikelihood:
         tolerance: float,
         report: Callable[[Assessment, Step | None], None] | None = None,
     ) -> float:
-        """Reduce the error at the probes below the tolerance, as far as the ``budget`` allows, and return it."""
+        """Bring the error at the probes under the tolerance, if the ``budget`` allows, and return it."""
         probes = probes.to(self.clusters.device)
         overhead = 5e7 + 100 * probes.size * self._processes.count(len(self.clusters))
         cheap = 3 * overhead + self.draw_cost() * self._workspace.expected_draws / 2

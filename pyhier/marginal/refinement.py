@@ -59,7 +59,7 @@ class Assessment(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """How far to reduce the error: to what is ``needed`` at any cost, and on to what is ``wanted`` cheaply."""
+    """The error is brought to what is ``needed`` at any cost, and on to what is ``wanted`` cheaply."""
 
     needed: float
     wanted: float

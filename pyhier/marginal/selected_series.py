@@ -54,18 +54,14 @@ class SelectedSeries:
         self._averages = weighted / weighted[:, :1].sum(0)  # (K, terms, points)
 
     def _sums(self, population: Gaussian, k: int, cuts: SimpleCuts) -> Tensor:
-        """Int population(x) P(selected | x) He_a(u) dx, with an axis for each variable's power, and the points."""
+        """Int population(x) P(selected | x) He_a(u) dx. The axes are each variable's power, and the cuts."""
         # The nodes have the axes (observable, mass, redshift, T, points). The last variable comes first.
         x: dict[str, Tensor] = {}
         log_weight = cuts.log_weight[None, None, None]
         population = population.map(lambda field: field[..., None, None, None, None])
         if self._redshift != "absent":
-            normals, weights = np.polynomial.hermite_e.hermegauss(
-                1 if self._redshift == "exact" else _REDSHIFT_NODES
-            )
-            normals, weights = (
-                log_weight.new_tensor(each).view(1, 1, -1, 1, 1) for each in (normals, weights)
-            )
+            rule = np.polynomial.hermite_e.hermegauss(1 if self._redshift == "exact" else _REDSHIFT_NODES)
+            normals, weights = log_weight.new_tensor(np.stack(rule)).view(2, 1, 1, -1, 1, 1)
             x[REDSHIFT] = cuts.ln1pz + cuts.ln1pz_error * normals
             log_weight = log_weight + weights.log() + population.from_name(REDSHIFT).log_prob([x[REDSHIFT]])
         if self._mass_function:

@@ -59,7 +59,7 @@ class Series:
         self._expand(self._plan(probes.to(clusters.device)) if self._is_allowed(3) else 2)
 
     def _plan(self, probes: PopulationDraws) -> int:
-        """Find the weak parameters and the generations to start with, from three generations of a few clusters."""
+        """Find the weak parameters and the length to start with, from a few clusters' series."""
         workspace, processes, pilot = self._workspace, self._workspace.processes, self._expansion(3)
         rows = self.rows[:: len(self.rows) // _PILOT + 1]
         clusters, coefficients = workspace.clusters.select(rows), pilot.coefficients(probes)
@@ -145,7 +145,7 @@ class Series:
         return self.expansion.coefficients(draws).nan_to_num(1e9).clamp(-1e9, 1e9).to(self._averages.dtype)
 
     def _foreseen(self, draws: PopulationDraws) -> Tensor:
-        """The mean share of Z in the generation before the last, the last, and those after: (2 + FURTHER, S)."""
+        """The mean share of Z in the last two generations and in those after, (2 + FURTHER, S)."""
         if not self._selected:
             return self._averages.new_zeros(2 + FURTHER, draws.size)
         return self._selected.shares(draws)[-2 - FURTHER :].to(self._averages.dtype)

@@ -39,7 +39,7 @@ class SparseGrid(NamedTuple):
 
     @classmethod
     def about(cls, centre: Tensor, width: Tensor, room: Tensor) -> "SparseGrid":
-        """Of order 1, and as wide as can be if no point of any order may lie further out than the ``room``."""
+        """Of order 1, and narrowed if need be so that the points of any order lie within the ``room``."""
         return cls(centre, torch.minimum(width, 0.95 * room / max(_STEPS))).of_order(1)
 
     def of_order(self, order: int) -> "SparseGrid":

@@ -77,9 +77,9 @@ class Cut(NamedTuple):
         threshold = ln_threshold.exp()
         sigma = noise.with_least_error(threshold, error.abs() * threshold)
         # A smooth cut is a sharp one at a threshold that is drawn at random.
-        shifts, shares = np.polynomial.hermite_e.hermegauss(21 if self.width else 1)
+        shifts, sizes = np.polynomial.hermite_e.hermegauss(21 if self.width else 1)
         limits = threshold * threshold.new_tensor(self.width * shifts).exp()[:, None]
-        shares = threshold.new_tensor(shares / shares.sum())
+        shares = threshold.new_tensor(sizes / sizes.sum())
 
         def chance(ln_true: Tensor) -> Tensor:
             above = noise.log_beyond(self.noise, limits, sigma, ln_true[:, None], torch.ones_like(sigma))

@@ -32,6 +32,10 @@ class PopulationDraws(NamedTuple):
         """S."""
         return self.log_weights.shape[-1]
 
+    def are_possible(self) -> Tensor:
+        """Flags, (S,), for all draws but those whose correlations contradict each other."""
+        return self.parts.root.sum((0, 1, 2)).isfinite()
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "PopulationDraws":
         return PopulationDraws(self.parts.map(function), function(self.log_weights), function(self.nuisance))
 

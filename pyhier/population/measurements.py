@@ -6,8 +6,8 @@ form, before any quadrature:
     p(x, measurements | theta) = p(x | measurements, theta) p(measurements | theta).
 
 An uncertain redshift is Gaussian in z. Its Gaussian in ln(1+z) is taken in here, and the small remainder
-joins the shear's likelihood. So it is with an observable that has other `noise`, whose remainder is one of the
-factors of `marginal.hidden`.
+joins the shear's likelihood. So it is with an observable that has other `noise`, whose remainder is one of
+the factors of `marginal.hidden`.
 """
 
 from typing import TYPE_CHECKING, NamedTuple

@@ -221,7 +221,7 @@ class Population:
         return {name: value * one for name, value in self._held.items()} | dict(values)
 
     def _core(self, values: Values) -> tuple[Tensor, Tensor]:
-        """The mean and root of the components that have the paper's priors, in the order of ``_generated``."""
+        """The mean and root of the components that have the paper's priors, the redshift first."""
         site = self._with_held(values)
         zero = torch.zeros_like(site["mu_lnM"])
         # Each row is one component, as a sum over independent normals: for redshift, mass and concentration.
@@ -295,7 +295,8 @@ class Population:
 
     def _described(self, state: _State) -> dict[str, Tensor]:
         """Every parameter, fixed and hidden ones too, in the order in which they are shown."""
-        result, correlations = {}, {}
+        result: dict[str, Tensor] = {}
+        correlations: dict[str, Tensor] = {}
         for relation in self._relations:
             name, plain = relation.name, [site.removeprefix("partial_") for site in relation.residual.sites]
             own = relation._replace(residual=Residual(tuple(plain))).values(*self._up_to(name, state))
@@ -345,13 +346,12 @@ class Population:
             rows, log_weights = torch.stack(columns, 1), weight.log()
         row = dict(zip(self._generated, rows, strict=True))
 
-        variables, lensing_mass = {}, row["lnM"]
-        order = self._gaussian_first
+        order, lensing_mass = self._gaussian_first, row["lnM"]
         if self.nuisance.acting("lensing_mass"):
             row = {name: pad(value, (0, 0, 0, 0, 0, 1)) for name, value in row.items()}  # one more normal
             lensing_mass = self._lensing_mass(row, state)
             order = (*order, HALO_MASS) if self._mass_function else (HALO_MASS, *order)
-        variables |= {name: row[name] for name in order}
+        variables = {name: row[name] for name in order}
         variables |= {LENSING_MASS: lensing_mass, SIZE: lensing_mass / 3 - row["lnc"]}
         variables |= {REDSHIFT: row["ln1pz"]} if self._evolves else {}
         table = torch.stack(list(variables.values()))

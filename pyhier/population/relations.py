@@ -93,12 +93,12 @@ class Relation(NamedTuple):
         assert config.pivot_mass is not None and config.pivot_redshift is not None
         pivots = {"lnM": math.log(config.pivot_mass), "ln1pz": math.log1p(config.pivot_redshift)}
         slopes = {"lnM": config.mass_slope, "ln1pz": config.redshift_slope}
-        linear = {f"norm_{name}": config.ln_normalisation}
+        linear: dict[str, Value | OpenPrior | None] = {f"norm_{name}": config.ln_normalisation}
         linear |= {f"slope_{name}_{covariate}": slopes[covariate] for covariate in covariates}
         stated: Stated = {}
-        for site, value in linear.items():
-            assert value is not None
-            stated[site] = priors.normal(value) if isinstance(value, Prior | OpenPrior) else value
+        for site, given in linear.items():
+            assert given is not None
+            stated[site] = priors.normal(given) if isinstance(given, Prior | OpenPrior) else given
         scatter = config.scatter
         assert scatter is not None
         stated[f"scatter_{name}"] = (

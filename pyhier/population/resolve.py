@@ -20,7 +20,7 @@ from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.likelihood.shear import ShearLikelihood
 from pyhier.population.cut import ln_thresholds
 from pyhier.population.measurements import rough_logarithms
-from pyhier.population.published import published
+from pyhier.population.published import check_redshifts, published
 from pyhier.specification import (
     ObservableConfig,
     OpenPrior,
@@ -147,8 +147,8 @@ def _check_relations(catalog: "Catalog", specification: Specification) -> None:
                 raise InputError(
                     f"effects.{effect.name}.correlation names {other}, which is not c or an observable"
                 )
-    held, table = specification.population.concentration, specification.concentration
-    if held != "free" and table is not None and table != RelationConfig(scatter=table.scatter):
+    held, own = specification.population.concentration, specification.concentration
+    if held != "free" and own is not None and own != RelationConfig(scatter=own.scatter):
         raise InputError(
             f"the concentration is held at {held}, so [concentration] can state only its scatter"
         )
@@ -166,23 +166,21 @@ def check_measurements(catalog: "Catalog", specification: Specification) -> None
         values = np.array([catalog.column(field, name) for field in ("measured", "upper", "lower")])
         if _has_limits(catalog, name) and not table.limits:
             raise InputError(f"{name} has limits here, but had none in the fit")
-        if not len(rough_logarithms(catalog, j)) and not np.isnan(values).all():
-            raise InputError(f"{name} has no positive value, so nothing sets its scale")
         impossible = {"lognormal": values <= 0, "poisson": (values < 0) & (error == 0)}.get(table.noise)
         if impossible is not None and impossible.any():
+            ids = listing(catalog.ids[impossible.any(0)], 5)
             raise InputError(
-                f"{table.noise} noise cannot give the {name} of {listing(catalog.ids[impossible.any(0)], 5)}. "
+                f"{table.noise} noise cannot give the {name} of {ids}. "
                 f'If its errors are in linear units, set noise = "normal" in [observables.{name}]'
             )
         others = np.delete(catalog.observed_covariance[:, j], j, 1)  # type: ignore[index]
         if table.noise != "lognormal" and np.nan_to_num(others).any():
             raise InputError(f"{name} has {table.noise} noise, which cannot be correlated with another's")
-    if (
-        len(special := [x for x, table in specification.observables.items() if not table.is_gaussian])
-        > _MOST_NOT_GAUSSIAN
-    ):
+    special = [name for name, table in specification.observables.items() if not table.is_gaussian]
+    if len(special) > _MOST_NOT_GAUSSIAN:
         raise InputError(
-            f"{listing(special)} have limits or noise that is not lognormal; a fit takes {_MOST_NOT_GAUSSIAN} such"
+            f"{listing(special)} have limits or noise that is not lognormal, and a fit can take only "
+            f"{_MOST_NOT_GAUSSIAN} such observables"
         )
 
 
@@ -214,10 +212,9 @@ def with_relations(catalog: "Catalog", specification: S) -> S:
     for j, name in enumerate(catalog.observables):
         as_read = ObservableConfig(noise=catalog.config.noise.get(name, "lognormal"))
         table, values = specification.observables.get(name, as_read), rough_logarithms(catalog, j)
-        table, values = (
-            replace(table, limits=_has_limits(catalog, name)),
-            values if len(values) else np.zeros(1),
-        )
+        table = replace(table, limits=_has_limits(catalog, name))
+        if not len(values):
+            raise InputError(f"{name} has no positive value, so nothing sets its scale")
         # By default the normalisation follows the catalogue, so that the unit does not matter.
         width = 1 + 2 * float(values.std()) + 2 * _away_from_sample(table, population)
         observables[name] = _filled(table, population, OpenPrior(float(values.mean()), width), **_OBSERVABLE)
@@ -229,8 +226,8 @@ def with_relations(catalog: "Catalog", specification: S) -> S:
         concentration = RelationConfig(scatter=scatter if stated is None else stated)
     elif concentration is not None or population.shape == "mass_function":
         normalisation = OpenPrior(papers.mu_mean, papers.mu_sd)
-        table = concentration or RelationConfig()
-        concentration = _filled(table, population, normalisation, scatter=scatter, **_CONCENTRATION)
+        given = concentration or RelationConfig()
+        concentration = _filled(given, population, normalisation, scatter=scatter, **_CONCENTRATION)
     return replace(specification, observables=observables, concentration=concentration)
 
 
@@ -285,6 +282,7 @@ def resolve_model(catalog: "Catalog", specification: S, with_redshift: bool) -> 
     result = with_relations(catalog, result)
     check_measurements(catalog, result)
     published(result, with_redshift, "cpu")
+    check_redshifts(result, catalog.z_lens)
     for effect in effects_from(result.effects):
         if effect.does("covariance"):
             effect.covariance(catalog.select(slice(1)).profiles(result.cosmology), result.cosmology)

@@ -46,11 +46,9 @@ def _begin(
         directory.check_free(folder, resume)
     catalog, config = open_catalog(source, config)
     from pyhier.inference import resolve  # only now, so that a bad file is refused without waiting for torch
-    from pyhier.population.published import check_redshifts
 
     processes = _current_processes()
     config = resolve.resolve_config(catalog, config, processes)
-    check_redshifts(config, catalog.z_lens)
     if folder is not None:
         stack.enter_context(directory.claim(folder, catalog, config, resume))
     common = (
