@@ -27,7 +27,7 @@ from pyhier.marginal.cluster_posteriors import FEWEST_NODES, WeightedNodes
 from pyhier.marginal.clusters import Clusters
 from pyhier.marginal.placement import locate
 from pyhier.population.published import check_redshifts
-from pyhier.population.resolve import check_measurements
+from pyhier.population.resolve_relations import check_measurements
 
 _BLOCK = 32
 _WEIGHED_DRAWS = 256  # at least, where they count unevenly

@@ -22,8 +22,9 @@ from pyhier.lensing.profiles import NFW, Profile, profile_from
 from pyhier.likelihood import forward, offsets
 from pyhier.likelihood.bins import Bins, BinStore, with_noise
 from pyhier.likelihood.effects import effects_from
-from pyhier.likelihood.forward import Haloes, Signal
+from pyhier.likelihood.forward import Haloes
 from pyhier.likelihood.geometry import Geometry, Lens
+from pyhier.likelihood.lens_model import LensModel, on_nuisance_grid
 from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.runtime.chunks import in_chunks
 from pyhier.runtime.compiling import Compiled
@@ -58,29 +59,6 @@ class _Catalogue(NamedTuple):
     known_offset: Tensor | None  # in Mpc; NaN where it is not known
     phase: Tensor  # of its grid of offsets, between 0 and 1
     widths: tuple[int, ...]  # each profile is padded to the first of these that holds it
-
-
-class _Model(NamedTuple):
-    """The forward model of some clusters, up to the step that depends on the nuisance parameters."""
-
-    signal: Signal
-    bins: Bins
-    efficiency: Tensor | None  # (J, Q, B, n)
-    response: Tensor | None  # (J, B, n)
-    offset_weights: Tensor  # (J, D, n)
-
-    def reduced_shear(self) -> Tensor:
-        """At the first value of the nuisance parameters, (B, D, M, R, n)."""
-        weight = self.bins.ring_weight if self.response is None else self.bins.ring_weight * self.response[0]
-        return forward.reduced_shear(
-            self.signal, weight, None if self.efficiency is None else self.efficiency[0]
-        )
-
-    def log_terms(self, shear: Tensor) -> Tensor:
-        """The log of each offset's probability times its likelihood, (D, M, R, n)."""
-        log_weights = self.offset_weights[0].clamp(min=torch.finfo(shear.dtype).tiny).log()
-        log_weights = log_weights.where(self.offset_weights[0] > 0, torch.finfo(shear.dtype).min / 2)
-        return forward.log_likelihood(shear, self.bins) + log_weights[:, None, None]
 
 
 @dataclass(frozen=True)
@@ -232,7 +210,7 @@ class ShearLikelihood:
         response = product("response")
         return product("efficiency"), None if response is None else 1 / (bins.ring_weight / response).sum(1)
 
-    def _model(self, haloes: Haloes, vectors: Tensor | None = None) -> _Model:
+    def _model(self, haloes: Haloes, vectors: Tensor | None = None) -> LensModel:
         vectors = self.nuisance_values[:, None] if vectors is None else vectors
         bins, lens = self.bins(), self._lens(haloes)
         haloes = Haloes(haloes.ln_mass.to(self.dtype), haloes.ln_size.to(self.dtype))
@@ -258,7 +236,7 @@ class ShearLikelihood:
         signal = forward.signal(
             self.profile, haloes, lens, bins, nfw.expansion(self.dtype, self.device), shapes
         )
-        return _Model(signal, bins, *self._factors(bins, vectors), weights.to(self.dtype))
+        return LensModel(signal, bins, *self._factors(bins, vectors), weights.to(self.dtype))
 
     def _can_fuse(self, haloes: Haloes) -> bool:
         flat = self.catalogue.bins.flat
@@ -316,7 +294,7 @@ class ShearLikelihood:
         vectors = vectors.to(self.device)
 
         def work(part: ShearLikelihood, haloes: Haloes) -> Tensor:
-            return _on_nuisance_grid(part._model(haloes, vectors[:, part.survey].mT), vectors.shape[2])
+            return on_nuisance_grid(part._model(haloes, vectors[:, part.survey].mT), vectors.shape[2])
 
         shape, haloes = _in_blocks(haloes, len(self))
         cost = math.prod(shape[:2]) * self.offset_count
@@ -404,44 +382,3 @@ def _in_blocks(haloes: Haloes, count: int) -> tuple[tuple[int, ...], Haloes]:
     if all(field.ndim < 3 or len(field) == 1 for field in fields[1:]):
         return shape, Haloes(fields[0].expand(shape), *(field.expand(1, *shape[1:]) for field in fields[1:]))
     return shape, Haloes(*(field.expand(shape).reshape(1, -1, count) for field in fields))
-
-
-def _distinct(values: Tensor | None, count: int) -> tuple[list[int], list[int]]:
-    """Of ``count`` tensors along the first axis: the first of each distinct one, and which each equals."""
-    if values is None or len(values) == 1:
-        return [0], [0] * count
-    flat = values.flatten(1).double()
-    keys = (flat * torch.linspace(1, 2, flat.shape[1], device=flat.device)).sum(1).tolist()
-    labels = {key: label for label, key in enumerate(dict.fromkeys(keys))}
-    return [keys.index(key) for key in labels], [labels[key] for key in keys]
-
-
-def _on_nuisance_grid(model: _Model, count: int) -> Tensor:
-    """ln L at ``count`` values of the nuisance parameters, (J, M, R, n), with no step done twice.
-
-    The division is done once for each distinct efficiency, and chi^2 once for each response with it.
-    The likelihood is linear in the offsets' weights, which then cost one matrix product.
-    """
-    efficiencies, efficiency_of = _distinct(model.efficiency, count)
-    weightings, weighting_of = _distinct(model.offset_weights, count)
-    weights = model.offset_weights[weightings].permute(2, 0, 1)[:, None]  # (n, 1, distinct, D)
-    ones = torch.ones_like(model.bins.shear).expand(count, -1, -1)
-    response = ones if model.response is None else model.response
-    shape = model.signal.inverse_amplitude.shape
-    result = ones.new_empty(shape[-1], count, shape[0] * shape[1])
-
-    for label, first in enumerate(efficiencies):
-        efficiency = None if model.efficiency is None else model.efficiency[first]
-        shear = forward.reduced_shear(model.signal, model.bins.ring_weight, efficiency)
-        columns = [j for j in range(count) if efficiency_of[j] == label]
-        responses, response_of = _distinct(response[columns], len(columns))
-        terms = forward.log_likelihoods(shear, response[columns][responses], model.bins)
-        terms = terms.flatten(2, 3).permute(3, 0, 1, 2).contiguous()  # (n, distinct, D, haloes)
-        if terms.shape[2] == 1:
-            result[:, columns] = terms[:, response_of, 0]
-            continue
-        impossible = (weights == 0).all(2)[..., None]
-        highest = terms[:, :1].masked_fill(impossible, -torch.inf).amax(2, keepdim=True)
-        mixed = weights @ terms.sub_(highest).clamp_(-60, 60).exp_()
-        result[:, columns] = mixed[:, response_of, [weighting_of[j] for j in columns]].log() + highest[:, 0]
-    return result.permute(1, 2, 0).unflatten(1, shape[:2])

@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 from torch.distributions import biject_to
 from torch.nn.functional import pad
@@ -30,11 +29,13 @@ from torch.nn.functional import pad
 from pyhier.likelihood.nuisance import NuisanceParameters
 from pyhier.population import mixture
 from pyhier.population.draws import HALO_MASS, LENSING_MASS, REDSHIFT, SIZE, PopulationDraws
+from pyhier.population.eddington import EddingtonBias
 from pyhier.population.gaussian import Gaussian
+from pyhier.population.lensing_mass import LensingMass
 from pyhier.population.mixture import Mixture
 from pyhier.population.priors import lkj, prior_of
 from pyhier.population.published import published
-from pyhier.population.relations import Relation, Residual, Stated, TotalCoordinates, correlation_prior
+from pyhier.population.relations import Relation, Residual, Stated, TotalCoordinates, relations_of
 from pyhier.specification import COMPONENTS, Specification, parameter_names
 
 Values = Mapping[str, Tensor]
@@ -97,15 +98,17 @@ class Population:
         shape = specification.population
         self._parts = shape.components if shape.shape == "mixture" else 1
         self._mass_function = shape.shape == "mass_function"
-        self._pivot_ln1pz = math.log1p(shape.pivot_redshift or 0)
 
-        self._relations = _relations(specification, self._covariates, self._observables)
+        self._relations = relations_of(specification, self._covariates, self._observables)
         self._papers = self._generated[: len(self._generated) - len(self._relations)]
-        self._lensing_residual, of_lensing = _lensing_residual(self.nuisance, ("lnc", *self._observables))
-        stated = self._stated(specification) | of_lensing | dict(held or {})
+        only_ln1pz = None if self._evolves else math.log1p(shape.pivot_redshift or 0)
+        self._lensing_mass = LensingMass(self.nuisance, ("lnc", *self._observables), only_ln1pz)
+        stated = self._stated(specification) | self._lensing_mass.stated | dict(held or {})
         self.priors = {site: x for site, x in stated.items() if not isinstance(x, float | int)}
         self._held = {site: x for site, x in stated.items() if isinstance(x, float | int)}
 
+        function, cut = published(specification, self._evolves, "cpu")[0], specification.selection
+        self._eddington = function and cut and EddingtonBias.of(function, f"ln{cut.observable}")
         self._totals = {
             relation.name: TotalCoordinates(relation, self._generated[: self._generated.index(relation.name)])
             for relation in self._relations
@@ -183,11 +186,32 @@ class Population:
                     own, own_jacobian = total.constrain(next(blocks), mean, root)
                     values, log_jacobian = values | own, log_jacobian + own_jacobian
                 mean, root = relation.extend(mean, root, self._with_held(values))
-        return {site: values[site] for site in self.priors}, log_jacobian
+        values = {site: values[site] for site in self.priors}
+        return self._shifted_by_bias(values, -1), log_jacobian
+
+    def _shifted_by_bias(self, values: Values, sign: int) -> dict[str, Tensor]:
+        """The sites with any `EddingtonBias` added, which gives their coordinates; or taken away again."""
+        if not self._eddington:
+            return dict(values)
+        state, count, selected = self._from_sites(values), len(self._covariates), self._eddington.selected
+        residuals = state.root[:, count:, count:]
+        own = residuals[:, self._generated[count:].index(selected)]
+        covariances = dict(zip(self._generated[count:], (residuals @ own[..., None])[..., 0].T, strict=True))
+        covariances[LENSING_MASS] = (self._lensing_mass.noise(residuals, state.nuisance)[:-1].T * own).sum(1)
+        # Correlations that contradict each other are left for the likelihood to refuse.
+        covariances = {name: value.nan_to_num(0) for name, value in covariances.items()}
+
+        def shifted(biases: Values) -> dict[str, Tensor]:
+            return {site: values[site] + sign * bias for site, bias in biases.items() if site in values}
+
+        slopes = shifted(self._eddington.in_slope(covariances))
+        true_slope = self._with_held({**values, **slopes} if sign < 0 else values)[f"slope_{selected}_lnM"]
+        return {**values, **slopes, **shifted(self._eddington.in_normalisations(covariances, true_slope))}
 
     def unconstrain(self, values: Values) -> Tensor:
         """The inverse of `constrain`."""
-        blocks = [transform.inv(values[site])[:, None] for site, transform in self._transforms.items()]
+        shifted = self._shifted_by_bias(values, 1)
+        blocks = [transform.inv(shifted[site])[:, None] for site, transform in self._transforms.items()]
         state = self._from_sites(values)
         blocks += [total.unconstrain(*self._up_to(name, state)) for name, total in self._totals.items()]
         return torch.cat(blocks, 1)
@@ -244,7 +268,7 @@ class Population:
 
     def _shared(self, values: Values) -> dict[str, Tensor]:
         values = self._with_held(values)
-        return {name: values[name] for name in (*self.nuisance.free, *self._lensing_residual.sites)}
+        return {name: values[name] for name in (*self.nuisance.free, *self._lensing_mass.stated)}
 
     def _from_sites(self, values: Values) -> _State:
         values = self._with_held(values)
@@ -349,7 +373,8 @@ class Population:
         order, lensing_mass = self._gaussian_first, row["lnM"]
         if self.nuisance.acting("lensing_mass"):
             row = {name: pad(value, (0, 0, 0, 0, 0, 1)) for name, value in row.items()}  # one more normal
-            lensing_mass = self._lensing_mass(row, state)
+            count = len(self._covariates)
+            lensing_mass = self._lensing_mass.row(row, state.root[:, count:, count:], state.nuisance)
             order = (*order, HALO_MASS) if self._mass_function else (HALO_MASS, *order)
         variables = {name: row[name] for name in order}
         variables |= {LENSING_MASS: lensing_mass, SIZE: lensing_mass / 3 - row["lnc"]}
@@ -357,62 +382,3 @@ class Population:
         table = torch.stack(list(variables.values()))
         parts = Gaussian.from_loadings(tuple(variables), table[:, 0], table[:, 1:])
         return PopulationDraws(parts, log_weights, self.nuisance.on_profiles(state.nuisance, len(state.mean)))
-
-    def _lensing_mass(self, row: Values, state: _State) -> Tensor:
-        """The row of ln(lensing mass): ln M, plus each effect's linear function of ln M and z, and noise."""
-        ln_mass = row["lnM"]
-        # The function is read off at three points: the origin, and one step along each argument.
-        at_mass, at_redshift = ln_mass.new_tensor([[0, 1, 0], [0, 0, 1]])[..., None]
-        at_redshift = at_redshift if self._evolves else 0 * at_redshift + self._pivot_ln1pz
-        mean, variance = ln_mass.new_zeros(3, 1), ln_mass.new_zeros(3, 1)
-        for effect in self.nuisance.acting("lensing_mass"):
-            moments = effect.lensing_mass(
-                at_mass, at_redshift, self.nuisance.for_population(effect, state.nuisance)
-            )
-            assert moments is not None
-            mean, variance = mean + moments[0], variance + moments[1] ** 2
-        intercept, mass_slope, redshift_slope = mean[0], mean[1] - mean[0], mean[2] - mean[0]
-        result = (1 + mass_slope) * ln_mass + (redshift_slope * row["ln1pz"] if self._evolves else 0)
-        count = len(self._covariates)
-        direction = result.new_ones(1, 1)
-        if self._lensing_residual.sites:
-            direction = self._lensing_residual.direction(state.root[:, count:, count:], state.nuisance)
-        noise = (variance[0] + 1e-300).sqrt() * direction.T
-        noise = pad(noise, (0, 0, len(result) - len(noise), 0))[:, None]
-        return torch.cat([result[:1] + intercept, result[1:]]) + noise
-
-
-def _relations(
-    specification: Specification, covariates: Sequence[str], observables: Sequence[str]
-) -> list[Relation]:
-    """Those of a resolved specification: the concentration's, if it has one, and then each observable's."""
-    relations, config = [], specification.concentration
-    if config is not None:
-        if held := published(specification, len(covariates) > 1, "cpu")[1]:
-            config = replace(
-                config,
-                ln_normalisation=held.ln_c,
-                mass_slope=held.mass_slope,
-                redshift_slope=held.redshift_slope,
-                pivot_mass=specification.population.pivot_mass,
-                pivot_redshift=specification.population.pivot_redshift,
-            )
-        relations.append(Relation.of("lnc", config, covariates, {}, 0.0))
-    tables, earlier = specification.observables, ["c"]
-    lkj_shape = specification.priors.residual_lkj_concentration + (len(observables) - 1) / 2
-    for name in (component.removeprefix("ln") for component in observables):
-        stated = {
-            other: table.correlation[name] for other, table in tables.items() if name in table.correlation
-        }
-        correlations = {f"ln{other}": (stated | tables[name].correlation).get(other) for other in earlier}
-        relations.append(Relation.of(f"ln{name}", tables[name], covariates, correlations, lkj_shape))
-        earlier.append(name)
-    return relations
-
-
-def _lensing_residual(nuisance: NuisanceParameters, others: Sequence[str]) -> tuple[Residual, Stated]:
-    """The lensing mass's residual. It has no correlation with another unless an effect states one."""
-    given = {name: x for effect in nuisance.effects for name, x in effect.lensing_mass_correlation().items()}
-    names = [other.removeprefix("ln") for other in others] if given else []
-    stated = {f"lensing_mass_correlation_{name}": correlation_prior(given.get(name, 0.0)) for name in names}
-    return Residual(tuple(stated)), stated

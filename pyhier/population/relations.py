@@ -15,11 +15,13 @@ from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
 from pyhier.population import priors
-from pyhier.specification import OpenPrior, Prior, RelationConfig, Value
+from pyhier.population.published import published
+from pyhier.specification import OpenPrior, Prior, RelationConfig, Specification, Value
 
 Values = Mapping[str, Tensor]
 Stated = dict[str, dist.TorchDistribution | float]  # each site's prior, or the number that it is held at
@@ -136,6 +138,34 @@ class Relation(NamedTuple):
         values |= {f"slope_{name}_{covariate}": slopes[:, j] for j, covariate in enumerate(self.pivots)}
         values[f"scatter_{name}"] = root[:, -1, count:].norm(dim=1)
         return values | self.residual.values(root[:, count:, count:])
+
+
+def relations_of(
+    specification: Specification, covariates: Sequence[str], observables: Sequence[str]
+) -> list[Relation]:
+    """Those of a resolved specification: the concentration's, if it has one, and then each observable's."""
+    relations, config = [], specification.concentration
+    if config is not None:
+        if held := published(specification, len(covariates) > 1, "cpu")[1]:
+            config = replace(
+                config,
+                ln_normalisation=held.ln_c,
+                mass_slope=held.mass_slope,
+                redshift_slope=held.redshift_slope,
+                pivot_mass=specification.population.pivot_mass,
+                pivot_redshift=specification.population.pivot_redshift,
+            )
+        relations.append(Relation.of("lnc", config, covariates, {}, 0.0))
+    tables, earlier = specification.observables, ["c"]
+    lkj_shape = specification.priors.residual_lkj_concentration + (len(observables) - 1) / 2
+    for name in (component.removeprefix("ln") for component in observables):
+        stated = {
+            other: table.correlation[name] for other, table in tables.items() if name in table.correlation
+        }
+        correlations = {f"ln{other}": (stated | tables[name].correlation).get(other) for other in earlier}
+        relations.append(Relation.of(f"ln{name}", tables[name], covariates, correlations, lkj_shape))
+        earlier.append(name)
+    return relations
 
 
 def appended(mean: Tensor, root: Tensor, own_mean: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:

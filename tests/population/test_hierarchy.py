@@ -221,8 +221,10 @@ def test_any_number_of_a_relation_can_be_fixed():
     assert len(possible) > 100 and possible.std(0).min() > 1e-3
 
 
-def test_the_jacobian_of_the_coordinates_is_exact():
-    *_, population = model("two_observables", 30, effects=LENSING | CALIBRATION)
+@pytest.mark.parametrize("case", ["two_observables", "mass_function"])
+def test_the_jacobian_of_the_coordinates_is_exact(case):
+    lensing = LENSING["lensing_mass"] | {"correlation": {"richness": {"mean": 0.3, "sd": 0.1}}}
+    *_, population = model(case, 30, effects={"lensing_mass": lensing} | CALIBRATION)
 
     def sites(u):
         return torch.cat(list(population.constrain(u[None])[0].values()))

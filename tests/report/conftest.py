@@ -7,7 +7,7 @@ import pyhier
 from pyhier.inference.engine import population_of
 from pyhier.inference.posterior import Check, Parameter
 from pyhier.population import mixture
-from pyhier.population.resolve import with_relations
+from pyhier.population.resolve_relations import with_relations
 
 IDS = ["<b>x</b>", "$x_1$", "Cl 0024+17 α", r"$\notacommand{$"]
 

@@ -15,7 +15,7 @@ from pyhier import analysis
 from pyhier.catalog import write_table
 from pyhier.cli import run
 from pyhier.inference.engine import population_of
-from pyhier.population.resolve import with_relations
+from pyhier.population.resolve_relations import with_relations
 from pyhier.run import store
 from pyhier.specification import OpenPrior, Prior
 
