@@ -126,8 +126,8 @@ class MarginalModel(Model):
         Parameters
         ----------
         values
-            Numbers, or batches that broadcast, by the names in ``summary.json``. Slopes and scatters follow
-            from mu, tau and rho, and are not read.
+            Numbers, or batches that broadcast, by the names in ``summary.json``. The mu, tau and rho
+            of a component that follows a relation are not read.
 
         Returns
         -------

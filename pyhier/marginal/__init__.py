@@ -5,11 +5,11 @@
 
 Read the modules in this order:
 
-- `clusters`: the integrand.
+- `clusters` and `hidden`: the integrand.
 - `placement` and `peaks`: where each cluster's posterior lies.
 - `direct`: Z_i by quadrature of the lens model. This is the truth, at any population.
 - `tables` and `series`: two caches of it. Each knows its range, and hands over to `direct` beyond it.
-- `likelihood`: the sum over clusters, each on one of those three integrators.
+- `likelihood`: the sum over clusters, each on one of those three integrators, and the `closed_terms`.
 - `refinement`: how the error of that sum is measured, and the one loop that reduces it.
 - `cluster_posteriors`: each cluster's own mass and concentration.
 """

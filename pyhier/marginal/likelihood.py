@@ -147,7 +147,7 @@ class MarginalLikelihood:
         cached, baseline, *columns = map(torch.cat, zip(*beyond, strict=True))
         pairs = direct.Pairs(*columns)
         estimate = total.index_add(0, pairs.draw, cached).detach()
-        allowed = allowed_doubt((self._peak - estimate).abs())
+        allowed = allowed_doubt((self._peak - estimate).abs() * self._processes.size)
         doubtful = doubt > (allowed if mode == "exact" else allowed.clamp(min=SAMPLING_DOUBT))
         return Reading(draws, total, estimate, doubtful, pairs, cached, baseline)
 

@@ -161,7 +161,8 @@ class Series:
     def _doubt(self, coefficients: Tensor, foreseen: Tensor) -> Tensor:
         """How much the terms left out may add to the sum over the clusters that are in range, (S,).
 
-        The last terms of a draw can be small in each cluster, and yet fall slowly and add up.
+        The last terms of a draw can be small in each cluster, and yet fall slowly and add up. Every process
+        is taken to leave out as much as this one.
         """
         expansion, coefficients, count = self.expansion, coefficients.detach(), len(self.rows)
         sample = slice(None, None, count // _SAMPLE + 1)
@@ -179,7 +180,7 @@ class Series:
         sums = count * (terms.mean(1).abs() - 2 * noise).clamp(min=0)
         # The last terms may cancel by chance, so those before them have a say.
         left_out = torch.maximum(sums[1], decay * sums[0]) * decay / (1 - decay)
-        left_out = left_out + count * foreseen[-1].detach().abs()
+        left_out = (left_out + count * foreseen[-1].detach().abs()) * self._workspace.processes.size
         # Where most clusters are out of range the series diverges, and the rest pass only by chance.
         return left_out.where(in_range.double().mean(0) >= 0.5, torch.inf)
 

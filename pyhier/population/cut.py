@@ -74,23 +74,22 @@ class Cut(NamedTuple):
         if self.noise == "lognormal":
             blur = (error**2 + self.width**2 + EXACT_OBSERVABLE).sqrt()
             return ln_threshold[None], torch.zeros_like(ln_threshold)[None], blur
-        threshold = ln_threshold.exp()
-        sigma = noise.with_least_error(threshold, error.abs() * threshold)
+        sigma = noise.with_least_error(ln_threshold.exp(), error.abs() * ln_threshold.exp())
         # A smooth cut is a sharp one at a threshold that is drawn at random.
-        shifts, sizes = np.polynomial.hermite_e.hermegauss(21 if self.width else 1)
-        limits = threshold * threshold.new_tensor(self.width * shifts).exp()[:, None]
-        shares = threshold.new_tensor(sizes / sizes.sum())
+        rule = np.polynomial.hermite_e.hermegauss(count // 3 if self.width else 1)
+        normals, shares = ln_threshold.new_tensor(np.stack(rule))[..., None]
+        threshold = (ln_threshold + self.width * normals).exp()
 
         def chance(ln_true: Tensor) -> Tensor:
-            above = noise.log_beyond(self.noise, limits, sigma, ln_true[:, None], torch.ones_like(sigma))
-            return shares @ above.exp()
+            return noise.log_beyond(self.noise, threshold, sigma, ln_true, torch.ones_like(sigma)).exp()
 
-        low = noise.ln_true_range(self.noise, limits[0], sigma)[0].maximum((_FAINTEST * threshold).log())
-        high = noise.ln_true_range(self.noise, limits[-1], sigma)[1]
-        nodes, weights = legendre(count, threshold.device)[..., None]
+        low, high = noise.ln_true_range(self.noise, threshold, sigma)
+        low = low.maximum((_FAINTEST * threshold).log())
+        nodes, weights = legendre(count, threshold.device)[..., None, None]
         first, last = (low / 2).exp(), (high / 2).exp()  # the nodes are even in sqrt(O)
         root = first + (last - first) * nodes
         edges, spacing = 2 * root.log(), 2 * (last - first) * weights / root
         slopes = (chance(edges + _STEP) - chance(edges - _STEP)) / (2 * _STEP)
-        log_weights = torch.cat([chance(low[None]), slopes * spacing]).clamp(min=1e-300).log()
-        return torch.cat([low[None], edges]), log_weights, torch.full_like(low, EXACT_OBSERVABLE**0.5)
+        sizes = torch.cat([chance(low[None]), slopes * spacing]) * shares / shares.sum()
+        blur = torch.full_like(sigma, EXACT_OBSERVABLE**0.5)
+        return torch.cat([low[None], edges]).flatten(0, 1), sizes.flatten(0, 1).clamp(min=1e-300).log(), blur

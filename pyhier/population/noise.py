@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _SZ_BIAS, _LN_SZ_FLOOR = 3.0, math.log(2.0)
 _REACH = 7.0  # sd of the noise, beyond which a likelihood counts as zero
 _EXACT = 1e-4  # the relative error that stands for an exact value
-_MOST_COUNTS = 2000  # terms in a sum over k
+MOST_POISSON_ERROR = 100.0  # counts; the sum over k has up to ten times as many terms
 
 
 def _expected(noise: str, ln_true: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _counts_near(y: Tensor, sigma: Tensor) -> tuple[list[Tensor], Tensor]:
     """Counts k that cover y +- 5 sigma, and their spacing, which resolves both the noise and the Poisson."""
     first, last = (y - 5 * sigma).floor().clamp(min=0), (y + 5 * sigma).ceil().clamp(min=0)
     spacing = (torch.minimum(sigma, first.sqrt()) / 1.5).floor().clamp(min=1)
-    steps = min(int(((last - first) / spacing).max()) + 2, _MOST_COUNTS)
+    steps = int(((last - first) / spacing).max()) + 2
     return [first + spacing * step for step in range(steps)], spacing
 
 

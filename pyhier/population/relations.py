@@ -41,6 +41,7 @@ class Residual(NamedTuple):
 
     def direction(self, earlier: Tensor, values: Values) -> Tensor:
         """Its row of the residuals' root, of length 1, (S, k + 1), given the earlier rows, (S, k, k)."""
+        earlier = earlier + 1e-100 * torch.eye(earlier.shape[1], dtype=earlier.dtype)  # for no scatter
         earlier = earlier / earlier.norm(dim=2, keepdim=True)
         row, unexplained = earlier.new_zeros(len(earlier), 0), earlier.new_ones(len(earlier))
         for j, site in enumerate(self.sites):

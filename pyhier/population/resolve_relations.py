@@ -10,6 +10,7 @@ from pyhier.catalog.table import listing
 from pyhier.errors import InputError
 from pyhier.likelihood.effects import effects_from
 from pyhier.population.measurements import rough_logarithms
+from pyhier.population.noise import MOST_POISSON_ERROR
 from pyhier.specification import (
     ObservableConfig,
     OpenPrior,
@@ -83,6 +84,11 @@ def check_measurements(catalog: "Catalog", specification: Specification) -> None
             raise InputError(
                 f"{table.noise} noise cannot give the {name} of {ids}. "
                 f'If its errors are in linear units, set noise = "normal" in [observables.{name}]'
+            )
+        if table.noise == "poisson" and (noisy := error > MOST_POISSON_ERROR).any():
+            raise InputError(
+                f"{name}_err is over {MOST_POISSON_ERROR:g} counts for {listing(catalog.ids[noisy], 5)}. Such "
+                'counts are Gaussian: add their Poisson variance to the error, and set noise = "normal"'
             )
         others = np.delete(catalog.observed_covariance[:, j], j, 1)  # type: ignore[index]
         if table.noise != "lognormal" and np.nan_to_num(others).any():

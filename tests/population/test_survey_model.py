@@ -13,7 +13,9 @@ from pyhier.lensing.literature import ln_mass_function
 from pyhier.likelihood.forward import Haloes
 from pyhier.marginal import cluster_posteriors, series
 from pyhier.marginal.likelihood import MarginalLikelihood
+from pyhier.population.cut import Cut
 from pyhier.population.population import Population
+from pyhier.population.selection import MASS_NODES
 from pyhier.run.inputs import open_catalog
 from pyhier.runtime.context import RunContext, seeded
 from pyhier.runtime.processes import ProcessGroup
@@ -151,3 +153,31 @@ def test_each_clusters_term_and_mass(kind, options, on_series, monkeypatch):
         )
         assert np.std(terms[i].numpy() - log_integral) < 3e-3, i
         assert float(table[0, i]) == pytest.approx(mass.mean(), abs=0.05 * float(table[1, i])), i
+
+
+@pytest.mark.parametrize("kind", ["normal", "poisson", "sz"])
+@pytest.mark.parametrize(
+    ("width", "error"), [(0, 0), (0, 0.15), (0.1, 0), (0.1, 0.01), (0.3, 0.03), (0.3, 0.1)]
+)
+def test_a_cut_under_any_noise_keeps_the_right_share_of_a_lognormal(kind, width, error):
+    rng, threshold = np.random.default_rng(0), 20.0
+    true = 15 * np.exp(0.4 * rng.normal(size=2_000_000))
+    expected = {"normal": true, "poisson": rng.poisson(true), "sz": np.sqrt(true**2 + 3)}[kind]
+    measured = expected + error * threshold * rng.normal(size=len(true))
+    kept = np.mean(measured >= threshold * np.exp(width * rng.normal(size=len(true))))
+
+    cut, point = Cut("lnO", kind, width, *torch.zeros(4, 1)), torch.tensor([[np.log(threshold)], [error]])
+    edges, log_weights, _ = cut.on_true_value(*point, MASS_NODES // 2)
+    assert float(log_weights.exp().sum()) == pytest.approx(1, abs=1e-3)
+    assert log_weights.exp().numpy().ravel() @ stats.norm(np.log(15), 0.4).sf(edges).ravel() == pytest.approx(
+        kept, rel=0.01
+    )
+
+
+def test_the_likelihood_is_continuous_down_to_no_scatter_in_concentration():
+    mock = mocks.population("mass_function", 20, seed=1)
+    model = pyhier.MarginalModel.from_catalog(
+        pyhier.read_catalog(mock.columns, mock.config["catalog"]), mock.config
+    )
+    values = model.parameters(model.initial_values) | {"scatter_lnc": torch.tensor([0, 1e-5])}
+    assert float(model.log_likelihood(values).diff()) == pytest.approx(0, abs=0.01)
