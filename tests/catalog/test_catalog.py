@@ -186,7 +186,7 @@ def test_too_many_bins_or_cells_are_refused(make_columns, refusal, monkeypatch):
 def test_one_long_profile_does_not_swell_the_stored_catalogue(make_columns, tmp_path):
     short, long = make_columns(500, 8), make_columns(1, 1000, seed=1) | {"cluster_id": np.full(1000, "long")}
     catalog = read_catalog({name: np.r_[short[name], long[name]] for name in short})
-    posterior = SimpleNamespace(draws={}, sample_stats={}, catalog=catalog, mass_definition="200c")
+    posterior = SimpleNamespace(draws={}, hidden={}, sample_stats={}, catalog=catalog, mass_definition="200c")
     size = (tmp_path / "posterior.nc").write_bytes(store._netcdf(posterior))
     assert size < catalog.signal.nbytes / 4
     assert store.stored_catalog(tmp_path / "posterior.nc").fingerprint() == catalog.fingerprint()

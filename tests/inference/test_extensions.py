@@ -78,7 +78,7 @@ def test_the_unit_of_an_observable_does_not_matter():
     scaled = mock.columns | {name: mock.columns[name] * 1e44 for name in ("richness", "richness_err")}
     first, second = (pyhier.fit(columns, mock.config, ess=500) for columns in (mock.columns, scaled))
     for name, parameter in first.parameters.items():
-        expected = parameter.mean + np.log(1e44) * (name == "mu_lnrichness")
+        expected = parameter.mean + np.log(1e44) * (name in ("mu_lnrichness", "norm_lnrichness"))
         assert second.parameters[name].mean == pytest.approx(expected, abs=0.15 * parameter.sd)
 
 
