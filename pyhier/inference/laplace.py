@@ -179,8 +179,8 @@ def find_mode(population: Population, clusters: Clusters, context: RunContext) -
     count = context.processes.count(len(clusters))
     starts = _starts(population, starting_point(population, clusters, context.processes))
     for stride in (512, 64, 8):
-        if count // stride >= max(_SMALLEST_SUBSAMPLE, context.processes.size):
-            some = clusters.select(slice(None, None, stride))
+        if count // stride >= max(_SMALLEST_SUBSAMPLE, 2 * context.processes.size):
+            some = clusters.select(context.processes.every(stride, len(clusters)))
             starts = [_climb(population, some, u, context, close=2.0).peak for u in starts]
     modes = (_climb(population, clusters, u, context, close=0.5 if count < 5000 else 2.0) for u in starts)
     return max(modes, key=lambda mode: mode.height)

@@ -188,7 +188,8 @@ class MarginalLikelihood:
 
     def _is_far(self, reading: Reading) -> Tensor:
         outside = reading.pairs.draw.bincount(minlength=reading.draws.size)
-        return (outside > _FEW * len(self.clusters)) | ~reading.estimate.isfinite()
+        excess = (outside - _FEW * len(self.clusters)).where(reading.estimate.isfinite(), torch.inf)
+        return self._processes.sum(excess) > 0
 
     @torch.no_grad()
     def estimate(self, draws: PopulationDraws) -> Tensor:

@@ -49,6 +49,7 @@ class Series:
         self._workspace, self._fallback, clusters = workspace, fallback, workspace.clusters
         self.rows = torch.arange(len(clusters), device=clusters.device)
         workspace.levels[:] = _FIRST_LEVEL
+        self._choose_sample()
         width = (probes.nuisance - reference.nuisance).square().mean(-1, keepdim=True).sqrt()
         grid = SparseGrid.about(reference.nuisance, width, clusters.shear.nuisance.room(reference.nuisance))
         self._short = Expansion(clusters, reference, 2, grid, focus)  # its few terms carry the rule's error
@@ -61,7 +62,8 @@ class Series:
     def _plan(self, probes: PopulationDraws) -> int:
         """Find the weak parameters and the length to start with, from a few clusters' series."""
         workspace, processes, pilot = self._workspace, self._workspace.processes, self._expansion(3)
-        rows = self.rows[:: len(self.rows) // _PILOT + 1]
+        stride = self._count // max(_PILOT, 2 * processes.size) + 1
+        rows = self.rows[processes.every(stride, len(self.rows))]
         clusters, coefficients = workspace.clusters.select(rows), pilot.coefficients(probes)
         averages = pilot.averages(clusters, workspace.placement.select(rows), _FIRST_LEVEL)[0].double()
 
@@ -79,7 +81,7 @@ class Series:
             if size((power == 1) & (pilot.generation == 1)) < _WEAK * second
             and size((power == 2) & (pilot.generation == 2)) * second < _WEAK * third**2
         )
-        left_out = processes.count(len(self.rows)) ** 0.5 * third  # by two generations
+        left_out = self._count**0.5 * third  # by two generations
         if left_out < _PILOT_ERROR and second < _RANGE / 10:
             return 2
         return 4 if left_out * third > _PILOT_ERROR * second and self._is_allowed(4) else 3
@@ -139,6 +141,14 @@ class Series:
             x[kept] for x in (self.rows, self._averages, self._log_reference)
         )
         self._coarser = [averages[kept] for averages in self._coarser]
+        self._choose_sample()
+
+    def _choose_sample(self) -> None:
+        """Count the clusters of all processes, and pick those for `_doubt`."""
+        processes = self._workspace.processes
+        self._count = processes.count(len(self.rows))
+        self._sample = processes.every(self._count // _SAMPLE + 1, len(self.rows))
+        self._sampled = processes.count(len(self.rows[self._sample]))
 
     def _coefficients(self, draws: PopulationDraws) -> Tensor:
         # A far draw must not overflow. It is out of range whatever its coefficients.
@@ -161,28 +171,29 @@ class Series:
     def _doubt(self, coefficients: Tensor, foreseen: Tensor) -> Tensor:
         """How much the terms left out may add to the sum over the clusters that are in range, (S,).
 
-        The last terms of a draw can be small in each cluster, and yet fall slowly and add up. Every process
-        is taken to leave out as much as this one.
+        The last terms of a draw can be small in each cluster, and yet fall slowly and add up. The sum is over
+        all processes, and is estimated from a sample of the clusters.
         """
-        expansion, coefficients, count = self.expansion, coefficients.detach(), len(self.rows)
-        sample = slice(None, None, count // _SAMPLE + 1)
-        averages, survey = self._averages[sample], self._workspace.clusters.shear.survey[self.rows[sample]]
+        expansion, coefficients, count = self.expansion, coefficients.detach(), self._count
+        averages = self._averages[self._sample]
+        survey = self._workspace.clusters.shear.survey[self.rows[self._sample]]
         earlier, before, last = (
             contract(averages[:, k], survey, coefficients[:, k]) for k in expansion.thirds
         )
         ratio = (1 + earlier + before + last).clamp(min=1e-3)
         in_range = last.abs() < _RANGE * ratio
         terms = (torch.stack([before, last]) / ratio - foreseen[:2, None].detach()).where(in_range, 0)
-        sizes = terms.norm(dim=1)
-        decay = (sizes[1] / sizes[0]).nan_to_num(0).clamp(max=0.9)
+        moments = torch.cat([terms.sum(1), terms.square().sum(1), in_range.sum(0, keepdim=True)])
+        means, squares, (share_in_range,) = (self._workspace.processes.sum(moments) / self._sampled).split(2)
+        decay = (squares[1] / squares[0]).sqrt().nan_to_num(0).clamp(max=0.9)
         # The sum over all clusters: what the sample shows beyond its own noise.
-        noise = sizes * ((1 - len(last) / count) ** 0.5 / len(last))
-        sums = count * (terms.mean(1).abs() - 2 * noise).clamp(min=0)
+        noise = (squares * (1 / self._sampled - 1 / count)).sqrt()
+        sums = count * (means.abs() - 2 * noise).clamp(min=0)
         # The last terms may cancel by chance, so those before them have a say.
         left_out = torch.maximum(sums[1], decay * sums[0]) * decay / (1 - decay)
-        left_out = (left_out + count * foreseen[-1].detach().abs()) * self._workspace.processes.size
+        left_out = left_out + count * foreseen[-1].detach().abs()
         # Where most clusters are out of range the series diverges, and the rest pass only by chance.
-        return left_out.where(in_range.double().mean(0) >= 0.5, torch.inf)
+        return left_out.where(share_in_range >= 0.5, torch.inf)
 
     def log_evidence(self, draws: PopulationDraws) -> Iterator[Tile]:
         def tiles(some: slice) -> Iterator[Tile]:
@@ -202,7 +213,7 @@ class Series:
             return each_chunk(work, len(self.rows), 2 * coefficients.shape[2], self.rows.device)
 
         step = max(2**19 // self.expansion.size, 64) * (1 if self.rows.device.type == "cpu" else 64)
-        for start in range(0, draws.size if len(self.rows) else 0, step):
+        for start in range(0, draws.size if self._count else 0, step):
             yield from tiles(slice(start, start + step))
 
     def _cost(self, generations: int, levels: Tensor) -> tuple[Tensor, float]:
@@ -210,7 +221,7 @@ class Series:
         workspace, reference, grid = self._workspace, self._short.reference, self._grid(generations)
         size, points = term_count(reference, generations, grid), len(grid.orders)
         once = workspace.direct_cost(self.rows, levels) * len(reference.log_weights) * (0.9 + points / 10)
-        shared = _TERM_COST * size / max(len(self.rows), 1)
+        shared = _TERM_COST * size / max(self._count, 1)
         return once + workspace.nodes(levels) * size / 4, workspace.expected_draws * (3 + size / 40 + shared)
 
     def draw_cost(self) -> Tensor:
@@ -229,7 +240,7 @@ class Series:
         generations, levels = expansion.generations, workspace.levels[self.rows]
         coefficients, survey = self._coefficients(probes), workspace.clusters.shear.survey[self.rows]
         foreseen = self._foreseen(probes)
-        doubt = self._doubt(coefficients, foreseen) if len(self.rows) else coefficients.new_zeros(probes.size)
+        doubt = self._doubt(coefficients, foreseen) if self._count else coefficients.new_zeros(probes.size)
         short, is_read = coefficients[:, self._short_terms], doubt <= SAMPLING_DOUBT
 
         # As shares of Z: the last two generations, and what the last two rules changed.

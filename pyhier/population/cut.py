@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
 _FAINTEST = 1e-3  # true value, as a share of the threshold, below which the chance of selection is constant
+_COUNT_BLUR = 0.6  # counts; noise of this sd leaves a thousandth of the steps between whole counts
 _STEP = 1e-6  # in ln O, for a derivative
 
 
@@ -78,7 +79,14 @@ class Cut(NamedTuple):
         # A smooth cut is a sharp one at a threshold that is drawn at random.
         rule = np.polynomial.hermite_e.hermegauss(count // 3 if self.width else 1)
         normals, shares = ln_threshold.new_tensor(np.stack(rule))[..., None]
-        threshold = (ln_threshold + self.width * normals).exp()
+        width = torch.full_like(sigma, self.width)
+        if self.noise == "poisson":
+            # Precise counts make the chance a staircase in the threshold, which no rule resolves. So a
+            # little of the width is moved into the noise, with the same mean and variance.
+            moved = ((_COUNT_BLUR**2 - sigma**2) / (2 * ln_threshold).exp()).clamp(0, self.width**2)
+            sigma = (sigma**2 + moved * (2 * ln_threshold).exp()).sqrt()
+            width, ln_threshold = (width**2 - moved).clamp(min=0).sqrt(), ln_threshold + moved / 2
+        threshold = (ln_threshold + width * normals).exp()
 
         def chance(ln_true: Tensor) -> Tensor:
             return noise.log_beyond(self.noise, threshold, sigma, ln_true, torch.ones_like(sigma)).exp()

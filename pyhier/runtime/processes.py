@@ -38,6 +38,11 @@ class ProcessGroup:
             slice(count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size)
         ]
 
+    def every(self, stride: int, count: int) -> slice:
+        """Of this process's ``count`` clusters, those that a stride through the whole catalogue takes."""
+        before = sum(self.gather(count)[: self.rank])
+        return slice(-before % stride, None, stride)
+
     def sum(self, value: Tensor) -> Tensor:
         """The sum over processes, without a gradient."""
         if self.size == 1:

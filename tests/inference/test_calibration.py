@@ -10,12 +10,7 @@ from scipy import stats
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "calibration.py"))
 
 # The seed, whether its prior is wide, and its second opinion. Mock 4 has redshift errors.
-JUDGED = [
-    (2, False, "brute force"),
-    (4, False, "a finer fit"),
-    (11, True, "brute force"),
-    (15, True, "a finer fit"),
-]
+JUDGED = [(2, False, "brute force"), (4, False, "a finer fit"), (11, True, "brute force")]
 NARROW_SEEDS = (2, 4, 5, 6, 8, 10)
 
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 import pyhier
 from pyhier.inference import importance, integrated, laplace, resolve, sampled
@@ -14,6 +13,13 @@ from pyhier.inference.svi import Schedule
 from pyhier.marginal import cluster_posteriors, refinement, series
 
 GPU = torch.device("cuda", 63)  # no real tensor is here, so the caches of constants keep these apart
+
+
+def tree_leaves(tree):
+    """As in torch's pytree, which would take most of these tests' time."""
+    if isinstance(tree, dict | list | tuple):
+        return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in tree_leaves(part)]
+    return [tree]
 
 
 def on_gpu(value):
@@ -41,9 +47,10 @@ class PretendGpu(TorchFunctionMode):
             for leaf in leaves
             if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf[:3] in ("cpu", "cud"))
         ]
-        args, kwargs = tree_map(
-            lambda leaf: "cpu" if any(leaf is t for t in targets) else leaf, (args, kwargs or {})
-        )
+        kwargs = kwargs or {}
+        if targets:
+            args = ["cpu" if any(value is t for t in targets) else value for value in args]
+            kwargs = kwargs | ({"device": "cpu"} if "device" in kwargs else {})
         if name == "grad":
             gradients = function(*args, **kwargs)
             return tuple(placed(g, on_gpu(x)) for g, x in zip(gradients, tree_leaves(args[1]), strict=True))
@@ -62,7 +69,10 @@ class PretendGpu(TorchFunctionMode):
             and not (name.endswith("etitem__") and t is not args[0] and not t.is_floating_point())
         ]
         assert not (there and stray), f"{name} mixes devices"
-        return tree_map(lambda leaf: placed(leaf, there), function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        for leaf in tree_leaves(result):
+            placed(leaf, there)
+        return result
 
 
 def test_the_pretence_is_strict():

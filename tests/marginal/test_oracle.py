@@ -22,7 +22,7 @@ def pair():
 def closed_form(columns, i, ln_mass, ln_c):
     """-chi^2 / 2 of cluster i at each of many points, with no table."""
     rows = slice(8 * i, 8 * i + 8)
-    ln_mass, ln_c = np.clip(ln_mass, 12, 48), np.clip(ln_c, -7, 9)
+    ln_mass, ln_c = np.clip(ln_mass, 12, 48), np.clip(ln_c, -7, 16)
     g, _ = survey.reduced_shear(
         survey.Bins(RADII, 8, averaged=False), ln_mass, ln_c, columns["z_lens"][8 * i]
     )
@@ -46,7 +46,7 @@ def one_even_grid(columns, values, ln_mass, ln_c):
     ("changes", "ln_mass", "ln_c"),
     [
         ({}, (29, 37), (-1, 5)),
-        ({"mu_lnc": 4.0, "tau_lnc": 2.0}, (29, 37), (-7, 16)),  # the ridge runs on beyond the lens's range
+        ({"mu_lnc": 4.0, "tau_lnc": 2.0}, (29, 37), (-7, 16)),  # the ridge runs on to a point mass
         ({"mu_lnM": 20.0, "tau_lnM": 3.0}, (4, 36), (-1, 5)),  # on the plateau, and at the likelihood's peak
         ({"mu_lnM": 39.0, "tau_lnM": 0.2}, (33, 41), (-7, 5)),  # between them, among the critical curves
         ({"rho_lnM_lnc": 0.95, "mu_lnc": 0.0}, (29, 38), (-3, 3)),
