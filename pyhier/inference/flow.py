@@ -27,8 +27,8 @@ from pyhier.runtime.context import RunContext, seeded
 _LAYERS, _WIDTH = 3, 48
 _STEPS, _BATCH, _RATE = 200, 384, 0.012
 _COST = 1e9  # ns to fit a flow and make a new pilot, about
-_DRAW_COST = 600  # ns that a flow adds to a draw, for each parameter
-_POOR_EFFICIENCY, _GOOD_EFFICIENCY = 0.05, 0.6  # ESS for each draw; a flow can be expected to reach the last
+_DRAW_COST = 400  # ns that a flow adds to a draw, for each parameter
+_POOR_EFFICIENCY, _GOOD_EFFICIENCY = 0.05, 0.85  # ESS for each draw; a flow can be expected to reach the last
 _MOST_GAIN = 4.0  # in efficiency, from one fit
 _COVERAGE = 0.03  # the weight of the draws' likelihood, which keeps the flow from leaving any behind
 

@@ -15,7 +15,7 @@ from pyhier.inference.weights import smooth
 from pyhier.runtime.context import RunContext
 
 PILOT = 1200
-_BATCH = 8192
+_BATCH = 32_768
 MOST_DRAWS_PER_ESS = 50  # the budget: a proposal that needs more is no good
 
 
@@ -45,7 +45,9 @@ class ImportanceSampler:
     ) -> None:
         self.proposal, self._model, self._context, self._name = proposal, model, context, name
         self._rounds = 0
-        self._take(self._draw(pilot))
+        self.sample = self._draw(pilot)
+        self._parameters = self._reported(self.sample)
+        self._assess()
 
     def _draw(self, count: int) -> Sample:
         processes = self._context.processes
@@ -64,10 +66,13 @@ class ImportanceSampler:
         self._rounds += 1
         return Sample(*self._context.step(f"{self._name}-{self._rounds}", work))
 
-    def _take(self, sample: Sample) -> None:
-        population = self._model.population
-        self.sample, self.weights = sample, smooth(sample.log_ratio)
-        mean, sd, ess = self.weights.moments(population.parameters(sample.u).nan_to_num(0, 0, 0))
+    def _reported(self, sample: Sample) -> Tensor:
+        batches = map(self._model.population.parameters, sample.u.split(_BATCH))
+        return torch.cat(list(batches)).nan_to_num(0, 0, 0)
+
+    def _assess(self) -> None:
+        population, self.weights = self._model.population, smooth(self.sample.log_ratio)
+        mean, sd, ess = self.weights.moments(self._parameters)
         self.ess = float(ess.min())
         scalars = {"importance/pareto_k": self.weights.pareto_k, "importance/ess": self.ess}
         for kind, values in (("mean", mean), ("sd", sd)):
@@ -88,5 +93,8 @@ class ImportanceSampler:
             return False
         wanted = min(max(1.02 * (ess - self.ess) / self.efficiency, done / 50), 2 * done, budget - done)
         # In round numbers, so that any number of processes makes the same draws.
-        self._take(self.sample.join(self._draw(256 * math.ceil(wanted / 256))))
+        more = self._draw(256 * math.ceil(wanted / 256))
+        self.sample = self.sample.join(more)
+        self._parameters = torch.cat([self._parameters, self._reported(more)])
+        self._assess()
         return True

@@ -115,7 +115,7 @@ def _sample(
     """The posterior's draws, the sampler's checks, and the quadrature's error at those draws."""
     tolerance, sampling = config.quadrature.tolerance, _Sampling(model, guide, context)
     # Before a long run, make sure on the pilot that it will not have to be repeated.
-    if config.method == "nuts" or config.ess > 10 * len(sampling.sampler.sample.u):
+    if config.method == "nuts" or config.ess > len(sampling.sampler.sample.u):
         pilot = sampling.draws()
         if model.error(pilot.thinned(2 * PROBES)) > 0.8 * tolerance:
             model.refine(pilot.thinned(2 * PROBES))
@@ -151,7 +151,7 @@ def fit_integrated(
     expected_draws = 3000 + config.ess * (2 if config.method == "svi" else 30)
     model = MarginalModel(clusters, population, tolerance, expected_draws, context)
     schedule = Schedule(
-        GradientDescent, 32 if count < _LARGE else 8, rate=0.4, window=8, halvings=3, most_steps=400
+        GradientDescent, 32 if count < _LARGE else 8, rate=0.4, window=6, halvings=3, most_steps=400
     )
     fitted = context.step("guide", lambda: fit_guide(model, model.laplace, schedule, context))
     guide = SkewedGuide(*fitted["guide"])

@@ -23,8 +23,9 @@ from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext, seeded
 
 PROBES = 64  # draws of the posterior at which the quadrature's error is measured
-# `weigh` keeps every draw that has this share of the median weight, or takes so few ns, and 1 in 30 of any.
-_LIGHT, _CHEAP, _LEAST_CHANCE = 0.1, 2e6, 1 / 30
+# `weigh` keeps every draw that has this share of the median weight, and 1 in 30 of any.
+_LIGHT, _LEAST_CHANCE = 0.1, 1 / 30
+_SPARE = 1e10  # ns; it also keeps any draw so cheap that a whole fit of such draws would take less
 
 
 class MarginalModel(Model):
@@ -50,7 +51,7 @@ class MarginalModel(Model):
         expected_draws: int = 10_000,
         context: RunContext | None = None,
     ) -> None:
-        self.population, self._tolerance = population, tolerance
+        self.population, self._tolerance, self._cheap = population, tolerance, _SPARE / expected_draws
         self._context = context = context or RunContext()
 
         def search() -> list[Tensor]:
@@ -154,7 +155,7 @@ class MarginalModel(Model):
         weight = (estimate - estimate.nanmedian()).exp().nan_to_num(1.0)
         cost = processes.sum(marginal.hand_over_cost(reading))
         reading_cost = marginal.draw_cost()
-        chance = torch.maximum(weight / _LIGHT, max(_CHEAP, reading_cost) / cost).clamp(_LEAST_CHANCE, 1)
+        chance = torch.maximum(weight / _LIGHT, max(self._cheap, reading_cost) / cost).clamp(_LEAST_CHANCE, 1)
         kept = processes.deal([torch.rand_like(chance) < chance] * processes.size)
         log_density = processes.sum(marginal.hand_over(reading, kept)) + log_prior
         log_density = log_density.where(kept & log_density.isfinite(), -torch.inf)

@@ -127,7 +127,7 @@ def _read(table: _Table, level: int, frames: Gaussian) -> tuple[Tensor, Tensor, 
         grid = (packed[rows] @ to_nodes).view(-1, parts * draws, len(weights), 2)
         read = grid_sample(values[rows], grid, padding_mode="border", align_corners=True)[:, 0]
         highest = read.detach().amax(-1, keepdim=True)
-        sums = (read - highest).exp_() @ weights
+        sums = read.sub_(highest).exp_() @ weights
         return torch.cat([sums[..., :1].log() + highest, (sums[..., 1:] / sums[..., :1]).detach()], -1)
 
     found = in_chunks(work, count, 2 * parts * draws * len(weights), values.device)

@@ -18,7 +18,9 @@ GPU = torch.device("cuda", 63)  # no real tensor is here, so the caches of const
 def tree_leaves(tree):
     """As in torch's pytree, which would take most of these tests' time."""
     if isinstance(tree, dict | list | tuple):
-        return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in tree_leaves(part)]
+        return [
+            leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in tree_leaves(part)
+        ]
     return [tree]
 
 
