@@ -87,8 +87,8 @@ def check_measurements(catalog: "Catalog", specification: Specification) -> None
             )
         if table.noise == "poisson" and (noisy := error > MOST_POISSON_ERROR).any():
             raise InputError(
-                f"{name}_err is over {MOST_POISSON_ERROR:g} counts for {listing(catalog.ids[noisy], 5)}. Such "
-                'counts are Gaussian: add their Poisson variance to the error, and set noise = "normal"'
+                f"{name}_err is over {MOST_POISSON_ERROR:g} counts for {listing(catalog.ids[noisy], 5)}. "
+                'Such counts are Gaussian: add their Poisson variance to the error, and set noise = "normal"'
             )
         others = np.delete(catalog.observed_covariance[:, j], j, 1)  # type: ignore[index]
         if table.noise != "lognormal" and np.nan_to_num(others).any():
