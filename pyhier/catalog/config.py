@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from pyhier.catalog.limits import MAX_OBSERVABLES
 from pyhier.config_files import CATALOG_FOLDER, read_settings, subtables
 from pyhier.errors import InputError
 
@@ -68,6 +69,12 @@ class CatalogConfig(TableConfig, frozen=True, forbid_unknown_fields=True, kw_onl
     nz: NzConfig | None = None
     covariance: CovarianceConfig | None = None
     dsigma: DsigmaConfig | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.observables) > MAX_OBSERVABLES:
+            raise InputError(
+                f"there are {len(self.observables)} observables, and the limit is {MAX_OBSERVABLES}"
+            )
 
     @property
     def covariance_path(self) -> str | None:

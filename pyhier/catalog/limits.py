@@ -7,6 +7,7 @@ MAX_BINS = 1_000  # in one cluster
 MAX_CELLS = 200_000_000  # clusters x bins once padded; x bins again under a covariance
 MAX_ID_LENGTH = 200
 MAX_SURVEYS = 64
+MAX_OBSERVABLES = 12
 MAX_FILE_BYTES = 16 * 2**30
 MAX_EXPANSION = 200  # of a compressed file; tables of measurements stay under 20
 FREE_EXPANSION_BYTES = 64 * 2**20  # any file may expand to this

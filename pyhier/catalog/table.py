@@ -166,6 +166,7 @@ class RawTable:
         runs = pc.run_end_encode(arrow.contiguous(self.text(name)))  # a cluster's rows mostly lie together
         bounds = np.r_[0, arrow.to_numpy(runs.run_ends, np.int64)]
         text, per_run = arrow.rank(self.trimmed(runs.values))
+        limits.check_size(self.origin, len(text), 1)
         size = arrow.to_numpy(pc.utf8_length(text), np.int64)
         unprintable = arrow.to_numpy(pc.match_substring_regex(text, r"[\x00-\x1f]"), bool)
         problems, longest = Problems(), limits.MAX_ID_LENGTH
@@ -176,7 +177,6 @@ class RawTable:
         ):
             problems.add(bounds[:-1][bad[per_run]], self._describer(name, fault), advice)
         problems.refuse()
-        limits.check_size(self.origin, len(text), 1)
         return Labels(arrow.to_text(text), np.repeat(per_run, np.diff(bounds)))
 
     def _describer(self, name: str, fault: str) -> Locator:

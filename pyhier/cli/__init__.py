@@ -39,5 +39,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a cluster's name may not fit the encoding
     status = run(sys.argv[1:])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all is done, and the exit status should say how
     gc.freeze()
     sys.exit(status)

@@ -23,11 +23,11 @@ def _process_group(device: str) -> Iterator[int]:
         return
     import torch
 
-    from pyhier.runtime.devices import choose_device
+    from pyhier.runtime.devices import choose_device, take_own_gpu
 
     on_gpu = choose_device(device).type == "cuda"
     if on_gpu:
-        torch.cuda.set_device(choose_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}"))
+        take_own_gpu()
     torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield torch.distributed.get_rank()
@@ -55,7 +55,7 @@ def fit(
     ] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     device: Annotated[
-        str | None, Option(metavar="[auto|cpu|cuda]", help="Default: a GPU if there is one.")
+        str | None, Option(metavar="[auto|cpu|cuda]", help="Default: a GPU if the work repays one.")
     ] = None,
     observable: Annotated[
         list[str] | None,
@@ -73,7 +73,7 @@ def fit(
 ) -> None:
     """Fit the population and every cluster, and say whether to trust the result."""
     import pyhier
-    from pyhier.report.terminal import progress_bar, summary_text
+    from pyhier.report.terminal import print_or_drop, progress_bar, summary_text
     from pyhier.run.directory import new_name
     from pyhier.run.inputs import settings_for
 
@@ -105,6 +105,6 @@ def fit(
         error.add_note(f"\n{again}")
         raise
     if rank == 0:
-        print(summary_text(posterior))
+        print_or_drop(summary_text(posterior), sys.stdout)
         if not posterior.trusted:
             raise typer.Exit(UNTRUSTED)

@@ -86,6 +86,7 @@ def infer(
         shape = check_shape(population, clusters, estimate.placement, estimate.draws.thinned(4000), processes)
     posterior = posterior_of(estimate, population, share, config)
     posterior.shape, posterior.work["processes"] = shape, processes.size
+    posterior.work["gpus"] = processes.count(clusters.device.type == "cuda")
     posterior.seconds = time.perf_counter() - start
     centre = population.at(estimate.draws.u.mean((0, 1)))
     posterior.notes = (*share.notes, *remarks(posterior, population, clusters, centre, processes))

@@ -21,9 +21,10 @@ from pyhier.inference.importance import PILOT, ImportanceSampler, Sample
 from pyhier.inference.marginal_model import PROBES, MarginalModel
 from pyhier.inference.optimisers import GradientDescent
 from pyhier.inference.posterior import Check
-from pyhier.inference.proposal import Proposal, Tail, find_tails
+from pyhier.inference.proposal import Proposal
 from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.inference.svi import Schedule, fit_guide
+from pyhier.inference.tails import Tail, find_tails
 from pyhier.inference.weights import PARETO_K_LIMIT
 from pyhier.marginal import cluster_posteriors
 from pyhier.marginal.clusters import Clusters

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from pyhier.catalog.table import listing
+from pyhier.inference.device import device_for
 from pyhier.inference.posterior import Posterior
 from pyhier.likelihood.forward import Haloes
 from pyhier.marginal.clusters import Clusters
@@ -93,6 +94,8 @@ def remarks(
         notes.append(
             f"No halo comes near the profile of {listing(ids, 5)}. A wild bin can move the population."
         )
+    if (wanted := device_for(posterior.catalog, posterior.config, processes)).type != clusters.device.type:
+        notes.append(f"The device {wanted} gave other numbers than the CPU in a trial, so the CPU was used.")
     if compiling.failures:
         notes.append(
             f"Compiling failed, so the fit ran more slowly, with the same result ({compiling.failures[0]})."

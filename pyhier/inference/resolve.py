@@ -8,6 +8,7 @@ import torch
 from pyhier.catalog import Catalog
 from pyhier.config import Config
 from pyhier.errors import InputError
+from pyhier.inference.device import agrees_with_the_cpu, device_for
 from pyhier.marginal.clusters import Clusters
 from pyhier.population.resolve import resolve_model
 from pyhier.runtime import compiling
@@ -55,10 +56,13 @@ def prepare_clusters(
     catalog: Catalog, config: Config, with_redshift: bool, processes: ProcessGroup
 ) -> Clusters:
     """The clusters under a resolved config: on its device, in its dtype, and compiled if that pays."""
-    device = choose_device(config.device)
-    clusters = Clusters.from_catalog(catalog, config, with_redshift, device)
+    device = device_for(catalog, config, processes)
     worthwhile = processes.count(catalog.n_bins) >= _BINS_TO_COMPILE * processes.size
     wanted = worthwhile if config.compile == "auto" else config.compile
+    if device.type != "cpu":
+        agrees = agrees_with_the_cpu(catalog, config, device, wanted and compiling.can_compile(device))
+        device = torch.device("cpu") if processes.count(not agrees) else device
+    clusters = Clusters.from_catalog(catalog, config, with_redshift, device)
     shear = dataclasses.replace(clusters.shear, compiled=wanted and compiling.can_compile(device))
     precise = processes.count(bool(shear.signal_to_noise().max() > _FLOAT32_SIGNAL_TO_NOISE))
     single = not precise if config.dtype == "auto" else config.dtype == "float32"

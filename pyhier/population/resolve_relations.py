@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=Specification)
 R = TypeVar("R", bound=RelationConfig)
-_MOST_OBSERVABLES, _MOST_NOT_GAUSSIAN = 12, 3
+_MOST_NOT_GAUSSIAN = 3
 # Default priors. The scatter's is the paper's, Gamma(2, rate 3).
 _OBSERVABLE = {
     "mass_slope": Prior(0.0, 2.0),
@@ -39,8 +39,6 @@ _CONCENTRATION = {"mass_slope": Prior(0.0, 0.3), "redshift_slope": Prior(0.0, 1.
 def check_relations(catalog: "Catalog", specification: Specification) -> None:
     """Refuse a table or a correlation that names no component of this fit, or contradicts another."""
     names = catalog.observables
-    if len(names) > _MOST_OBSERVABLES:
-        raise InputError(f"there are {len(names)} observables, and the limit is {_MOST_OBSERVABLES}")
     for name, table in specification.observables.items():
         if name not in names:
             raise InputError(

@@ -1,13 +1,14 @@
 """The progress bar, and the tables at the end of a fit."""
 
 import math
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 from rich.console import Console
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
 _FIRST_STAGE = "Reading the catalogue"
 _LONGEST_SILENCE = 15.0  # seconds, in a log
 _MOST_CLUSTERS = 40
+
+
+def print_or_drop(text: str, stream: TextIO) -> None:
+    """Print some lines. If their reader has gone, as ``head`` does, the fit goes on in silence."""
+    try:
+        print(f"{text}\n", end="", file=stream, flush=True)  # one write, so that threads share no line
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -46,7 +55,7 @@ def _log() -> Iterator[Callable[["Progress"], None]]:
     def say(line: str) -> None:
         nonlocal spoken
         spoken = time.monotonic()
-        print(f"{line}\n", end="", file=sys.stderr, flush=True)  # one write, so that threads share no line
+        print_or_drop(line, sys.stderr)
 
     def show(progress: "Progress") -> None:
         nonlocal state

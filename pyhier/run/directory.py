@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from pyhier.atomic import write_bytes
 from pyhier.catalog import Catalog
@@ -17,6 +19,14 @@ from pyhier.run.store import CONFIG, SUMMARY, load
 
 CHECKPOINTS = "checkpoint"
 _IDENTITY = "identity.json"
+
+
+class _Identity(TypedDict):
+    """What a run was started for."""
+
+    version: str
+    catalog: str  # its fingerprint
+    settings: dict[str, Any]
 
 
 def new_name(label: str, parent: Path = Path("runs")) -> Path:
@@ -54,7 +64,7 @@ def _differences(old: Any, new: Any, name: str = "") -> list[str]:
     return [] if old == new else [f"{name[:-1]} was {old!r} and is now {new!r}"]
 
 
-def _check_same(folder: Path, identity: dict[str, Any]) -> None:
+def _check_same(folder: Path, identity: _Identity) -> None:
     if (folder / SUMMARY).exists():
         finished = load(folder)
         if finished.earlier_priors:
@@ -62,12 +72,19 @@ def _check_same(folder: Path, identity: dict[str, Any]) -> None:
                 f"{folder} is finished, and its relations were fitted under an earlier release's priors. "
                 "To fit it again, choose another --out"
             )
-        earlier = identity | {
-            "catalog": finished.catalog.fingerprint(),
-            "settings": _settings(finished.config),
-        }
+        earlier = _Identity(
+            version=identity["version"],
+            catalog=finished.catalog.fingerprint(),
+            settings=_settings(finished.config),
+        )
     elif (path := folder / CHECKPOINTS / _IDENTITY).exists():
-        earlier = json.loads(path.read_bytes())
+        try:
+            earlier = msgspec.json.decode(path.read_bytes(), type=_Identity)
+        except (UnicodeError, msgspec.DecodeError):
+            # Nothing now says what the saved steps were made for, so all are made again.
+            for step in path.parent.glob("*.pt"):
+                step.unlink()
+            return
     else:
         return
     changes = _differences(earlier["settings"], identity["settings"])
@@ -84,7 +101,7 @@ def claim(folder: Path, catalog: Catalog, config: Config, resume: bool) -> Itera
 
     from pyhier import __version__
 
-    identity = {"version": __version__, "catalog": catalog.fingerprint(), "settings": _settings(config)}
+    identity = _Identity(version=__version__, catalog=catalog.fingerprint(), settings=_settings(config))
     checkpoints = folder / CHECKPOINTS
     try:
         checkpoints.mkdir(parents=True, exist_ok=True)

@@ -75,6 +75,10 @@ def _share_out(
     if processes is None or processes.size == 1:
         shares, restore = _begin(source, config, folder, resume, stack)
         return shares[0], restore
+    from pyhier.runtime.devices import choose_device, take_own_gpu
+
+    if processes.talks_by_gpu or choose_device(config.device).type == "cuda":
+        take_own_gpu()
     parcels: list[Any] | None = None
     whole = None
     if processes.rank == 0:

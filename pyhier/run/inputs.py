@@ -109,7 +109,7 @@ def settings_for(
     if resume and folder is None:
         raise InputError("--resume needs --out, the run to finish")
     if config is None and resume and folder is not None and (folder / store.CONFIG).exists():
-        config = load_config(folder / store.CONFIG)
+        config = store.stored_config(folder)
         if (
             catalog is None
             and _is_stored(config.catalog.path)
@@ -122,8 +122,6 @@ def settings_for(
         raise InputError(
             f"{folder} holds no run to resume; to start one, name a catalogue or leave out --resume"
         )
-    elif (
-        config is None and _is_stored(catalog) and (beside := Path(catalog).with_name(store.CONFIG)).exists()
-    ):
-        config = beside
+    elif config is None and _is_stored(catalog) and Path(catalog).with_name(store.CONFIG).exists():
+        config = store.stored_config(Path(catalog).parent)
     return load_config(config, **changes)

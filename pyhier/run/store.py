@@ -2,6 +2,7 @@
 
 import io
 import os
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from pyhier.atomic import write_bytes
 from pyhier.catalog import ARRAY_DIMS, Catalog, write_table
 from pyhier.catalog.readers.read import read_own_ecsv
-from pyhier.config import load_config
+from pyhier.config import Config, load_config
 from pyhier.errors import InputError
 from pyhier.inference.posterior import (
     Check,
@@ -22,6 +23,7 @@ from pyhier.inference.posterior import (
     ShapeCheck,
     cluster_units,
 )
+from pyhier.run import damage
 from pyhier.run.migration import from_format_1
 
 FORMAT = 2
@@ -53,6 +55,7 @@ class _Summary(_Version):
     fixed: dict[str, float] = {}
     pivots: dict[str, Pivot] = {}  # for readers of the file; the config states them too
     earlier_priors: bool = False
+    digests: dict[str, str] = {}  # by file name. Format 1 has none
 
 
 def _netcdf(posterior: Posterior) -> memoryview:
@@ -100,20 +103,45 @@ def _read_group(path: Path, title: str) -> dict[str, np.ndarray]:
                     arrays[name] = np.asarray(variable.asstr()[()]).astype(str)
                 elif not variable.is_scale:
                     arrays[name] = variable[()].astype(bool) if "dtype" in variable.attrs else variable[()]
-    except (OSError, KeyError):
-        raise InputError(f"{path} is missing or damaged") from None
+    except (OSError, LookupError, RuntimeError, ValueError):  # h5py has no one kind for a damaged file
+        raise damage.damaged(path, "it cannot be read") from None
     return arrays
+
+
+def _read_catalog(path: Path) -> Catalog:
+    arrays = _read_group(path, "observed_data")
+    try:
+        return Catalog.from_arrays(arrays)
+    except (KeyError, TypeError, ValueError):
+        raise damage.damaged(path, "its catalogue cannot be read") from None
+
+
+def _checked(path: Path) -> Path:
+    """One file of a run, refused if the summary beside it has another digest for it."""
+    if path.with_name(SUMMARY).exists() and (digests := _read_summary(path.parent).digests):
+        damage.check_file(path, digests[path.name])
+    return path
 
 
 def stored_catalog(path: Path) -> Catalog:
     """The catalogue that a run was fitted to, from its ``posterior.nc``."""
-    return Catalog.from_arrays(_read_group(path, "observed_data"))
+    return _read_catalog(_checked(path))
+
+
+def stored_config(folder: Path) -> Config:
+    """The settings of a run, finished or not."""
+    config = load_config(_checked(folder / CONFIG))
+    # Every stored config has the table [nuts], at or near its end.
+    if "nuts" not in tomllib.loads((folder / CONFIG).read_text(encoding="utf-8-sig")):
+        raise damage.damaged(folder / CONFIG, "it has been cut short")
+    return config
 
 
 def save(posterior: Posterior, folder: Path) -> None:
-    """The summary comes last: a run that has one is whole."""
+    """Write a run's files. The summary comes last: a run that has one is whole."""
     from pyhier import __version__
 
+    write_bytes(folder / CONFIG, posterior.config.to_toml().encode())
     write_bytes(folder / DRAWS, _netcdf(posterior))
     meta = {"mass_definition": posterior.mass_definition, "trusted": posterior.trusted}
     write_table(posterior.clusters, folder / CLUSTERS, units=cluster_units(posterior.clusters), meta=meta)
@@ -123,11 +151,40 @@ def save(posterior: Posterior, folder: Path) -> None:
         "method": posterior.config.method,
         "latents": posterior.config.latents,
         "n_clusters": len(posterior.catalog),
+        "digests": {name: damage.file_digest(folder / name) for name in (CONFIG, DRAWS, CLUSTERS)},
     }
     fields |= {name: getattr(posterior, name) for name in _Summary.__struct_fields__ if name not in fields}
-    write_bytes(
-        folder / SUMMARY, msgspec.json.format(msgspec.json.encode(_Summary(**fields)), indent=1) + b"\n"
-    )
+    content = msgspec.json.decode(msgspec.json.encode(_Summary(**fields)))
+    content["digests"][SUMMARY] = damage.summary_digest(content)
+    write_bytes(folder / SUMMARY, msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n")
+
+
+def _read_summary(folder: Path) -> _Summary:
+    try:
+        text = (folder / SUMMARY).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Version).format) > FORMAT:
+            raise InputError(f"{folder} has format {version}, from a later pyhier; upgrade to open it")
+        summary = msgspec.json.decode(text, type=_Summary)
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise damage.damaged(folder / SUMMARY, str(error)) from None
+    if version > 1:
+        digest = damage.summary_digest(msgspec.json.decode(text))
+        if summary.digests.get(SUMMARY) != digest or not {CONFIG, DRAWS, CLUSTERS} < set(summary.digests):
+            raise damage.damaged(folder / SUMMARY, "its digest is not that of its content")
+    return summary
+
+
+def _cross_check(posterior: Posterior, summary: _Summary, folder: Path) -> None:
+    """For a run with no digests: refuse files that do not agree with one another."""
+    config = posterior.config
+    stated = config.method, config.latents, posterior.mass_definition
+    if stated != (summary.method, summary.latents, summary.mass_definition):
+        raise damage.damaged(folder / CONFIG, "its method or mass definition is not the summary's")
+    damage.check_draws(folder / DRAWS, posterior.draws, summary.parameters)
+    if len(posterior.catalog) != summary.n_clusters:
+        raise damage.damaged(folder / DRAWS, "it has another number of clusters than the summary")
+    if not np.array_equal(posterior.clusters.get("cluster_id", []), posterior.catalog.ids):
+        raise damage.damaged(folder / CLUSTERS, f"its clusters are not those in {DRAWS}")
 
 
 def load(run: str | os.PathLike) -> Posterior:
@@ -147,21 +204,17 @@ def load(run: str | os.PathLike) -> Posterior:
                 f"the run in {folder} is unfinished; finish it with: pyhier fit --resume --out {folder}"
             )
         raise InputError(f"{folder} is not a run directory: it has no {SUMMARY}")
-    try:
-        text = (folder / SUMMARY).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Version).format) > FORMAT:
-            raise InputError(f"{folder} has format {version}, from a later pyhier; upgrade to open it")
-        summary = msgspec.json.decode(text, type=_Summary)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"{folder / SUMMARY} is damaged: {error}") from None
+    summary = _read_summary(folder)
+    for name in filter(summary.digests.__contains__, (DRAWS, CLUSTERS)):
+        damage.check_file(folder / name, summary.digests[name])
     draws = _read_group(folder / DRAWS, "posterior")
     kept = ("components", "parameters", "checks", "guide", "work", "notes", "seconds", "shape", "fixed")
-    config = load_config(folder / CONFIG)
-    has_hidden = version > 1 and config.population.shape == "mass_function"
+    config = stored_config(folder)
+    has_hidden = summary.format > 1 and config.population.shape == "mass_function"
     posterior = Posterior(
         config=config,
-        catalog=stored_catalog(folder / DRAWS),
-        draws={name: draws[name] for name in summary.parameters},
+        catalog=_read_catalog(folder / DRAWS),
+        draws={name: draws[name] for name in summary.parameters if name in draws},
         sample_stats=_read_group(folder / DRAWS, "sample_stats"),
         clusters=read_own_ecsv(folder / CLUSTERS),
         path=folder,
@@ -169,4 +222,7 @@ def load(run: str | os.PathLike) -> Posterior:
         earlier_priors=summary.earlier_priors,
         **{name: getattr(summary, name) for name in kept},
     )
-    return from_format_1(posterior) if version == 1 else posterior
+    if summary.format > 1:
+        return posterior
+    _cross_check(posterior, summary, folder)
+    return from_format_1(posterior)

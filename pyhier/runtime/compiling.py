@@ -97,15 +97,19 @@ def _machine_code(
     return load()
 
 
+def alike(found: Tensor, expected: Tensor) -> bool:
+    """Whether two results differ only by float32's rounding, which shows beside a pole of the shear."""
+    close = torch.isclose(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+    return bool(close.double().mean() > 0.99)
+
+
 def _checked(
     build: Callable[[], Callable[..., Any]], eager: Callable[..., Any], arguments: list[Tensor]
 ) -> Callable[..., Any]:
     """What ``build`` compiles, if its first result is that of ``eager``; and otherwise ``eager``."""
     try:
         compiled = build()
-        found, expected = compiled(*arguments)[0], eager(*arguments)[0]
-        # The two round differently, which shows beside a pole of the reduced shear.
-        if torch.isclose(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True).double().mean() > 0.99:
+        if alike(compiled(*arguments)[0], eager(*arguments)[0]):
             return compiled
         failures.append("the compiled code gave other numbers")
     except torch.OutOfMemoryError:

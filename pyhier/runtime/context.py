@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +35,15 @@ def seeded(seed: int, name: str) -> Iterator[None]:
         yield
 
 
+def _is_whole(checkpoint: Path) -> bool:
+    """Whether a checkpoint is there and undamaged. torch writes a zip archive, but never reads its CRCs."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
+        return False
+
+
 @dataclass
 class RunContext:
     """The seed, the processes, the folder of checkpoints and the progress callback of one fit.
@@ -62,7 +72,7 @@ class RunContext:
         processes = self.processes
         filename = f"{name}.{processes.rank}-of-{processes.size}.pt"
         path = self.checkpoints / filename if self.checkpoints else None
-        if path and processes.count(path.exists()) == processes.size:
+        if path and processes.count(_is_whole(path)) == processes.size:
             return torch.load(path, weights_only=True, map_location="cpu")
         with seeded(self.seed, name):
             result = work()

@@ -32,6 +32,14 @@ class ProcessGroup:
         joined = distributed.is_available() and distributed.is_initialized()
         return cls(distributed.get_rank(), distributed.get_world_size()) if joined else cls()
 
+    @property
+    def talks_by_gpu(self) -> bool:
+        """Whether the job has only NCCL, which sends nothing but tensors on a GPU.
+
+        The backend's name does not tell: after a bare ``init_process_group()`` it is "undefined".
+        """
+        return self.size > 1 and "cpu" not in distributed.get_backend_config()
+
     def shares(self, count: int) -> list[slice]:
         """Each process's rows of ``count`` clusters, in order of rank."""
         return [
@@ -47,9 +55,7 @@ class ProcessGroup:
         """The sum over processes, without a gradient."""
         if self.size == 1:
             return value
-        # NCCL reduces only tensors that are on the GPU.
-        device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-        result = value.detach().to(device, copy=True).contiguous()
+        result = value.detach().to("cuda" if self.talks_by_gpu else "cpu", copy=True).contiguous()
         _together(distributed.all_reduce, result)
         return result.to(value.device)
 

@@ -36,10 +36,34 @@ def _call(task: tuple[Any, ...]) -> Any:
     return _work(*task)
 
 
+def _differentiate() -> None:
+    with torch.enable_grad():
+        torch.ones((), requires_grad=True).exp().backward()
+
+
+def _exit_after_trying_autograd() -> None:
+    try:
+        _differentiate()
+    except RuntimeError:
+        os._exit(1)
+
+
+def _autograd_survives_a_fork() -> bool:
+    """Once torch sees any accelerator, used or not, autograd has threads and refuses to run in a child."""
+    _differentiate()  # which starts those threads
+    child = multiprocessing.get_context("fork").Process(target=_exit_after_trying_autograd)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # as in `workers`
+        child.start()
+    child.join(timeout=10)
+    child.kill()
+    return child.exitcode == 0
+
+
 def worker_count(tasks: int) -> int:
-    """Workers inherit the model by forking, which is safe only on Linux."""
+    """How many processes can share some tasks. They inherit the model by forking, so only on Linux."""
+    count = min(tasks, torch.get_num_threads())
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return min(tasks, torch.get_num_threads()) if can_fork else 1
+    return count if count > 1 and can_fork and _autograd_survives_a_fork() else 1
 
 
 @contextmanager

@@ -1,88 +1,102 @@
 """Whole fits on a pretend GPU, which computes on the CPU but is as strict as CUDA about mixing devices."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import mocks
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
+from pretend_gpu import GPU, PretendGpu, on_gpu
 
 import pyhier
-from pyhier.inference import importance, integrated, laplace, resolve, sampled
+from pyhier.inference import device, importance, integrated, laplace, sampled
 from pyhier.inference.optimisers import GradientDescent
 from pyhier.inference.svi import Schedule
 from pyhier.marginal import cluster_posteriors, refinement, series
+from pyhier.runtime.devices import take_own_gpu
+from pyhier.runtime.processes import ProcessGroup
 
-GPU = torch.device("cuda", 63)  # no real tensor is here, so the caches of constants keep these apart
-
-
-def tree_leaves(tree):
-    """As in torch's pytree, which would take most of these tests' time."""
-    if isinstance(tree, dict | list | tuple):
-        return [
-            leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in tree_leaves(part)
-        ]
-    return [tree]
+MOST_WAITS = 10_000  # in a small fit. Each idles the GPU for some 20 microseconds, so all take 0.2 s
 
 
-def on_gpu(value):
-    return getattr(value, "on_gpu", False)
-
-
-def placed(value, there):
-    if isinstance(value, torch.Tensor):
-        value.on_gpu = there
-    return value
-
-
-class PretendGpu(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, leaves = function.__name__, tree_leaves((args, kwargs or {}))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        there = any(map(on_gpu, tensors))
-        if name == "__get__" and function.__self__.__name__ == "device" and there:
-            return GPU
-        if name == "device":
-            return function(*args, **(kwargs or {}))
-        assert not (there and name in ("numpy", "__array__")), "numpy cannot see a tensor on the GPU"
-        targets = [
-            leaf
-            for leaf in leaves
-            if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf[:3] in ("cpu", "cud"))
-        ]
-        kwargs = kwargs or {}
-        if targets:
-            args = ["cpu" if any(value is t for t in targets) else value for value in args]
-            kwargs = kwargs | ({"device": "cpu"} if "device" in kwargs else {})
-        if name == "grad":
-            gradients = function(*args, **kwargs)
-            return tuple(placed(g, on_gpu(x)) for g, x in zip(gradients, tree_leaves(args[1]), strict=True))
-        if name == "to" and len(tensors) == 2:  # to the dtype and device of another tensor
-            moved = function(*args, **kwargs)
-            return placed(moved.view_as(moved), on_gpu(tensors[1]))
-        if targets or name == "cpu":
-            moved = function(*args, **kwargs)
-            return placed(moved.view_as(moved), bool(targets) and str(targets[0]) != "cpu")
-        # CUDA lets scalars and indices stay on the CPU.
-        stray = [
-            t
-            for t in tensors
-            if not on_gpu(t)
-            and t.ndim
-            and not (name.endswith("etitem__") and t is not args[0] and not t.is_floating_point())
-        ]
-        assert not (there and stray), f"{name} mixes devices"
-        result = function(*args, **kwargs)
-        for leaf in tree_leaves(result):
-            placed(leaf, there)
-        return result
-
-
-def test_the_pretence_is_strict():
-    with PretendGpu():
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda away: torch.cat([away, torch.ones(3)]), "mixes devices"),
+        (lambda away: away * torch.ones(3), "mixes devices"),
+        (lambda away: torch.stack([away[0], torch.ones(())]), "mixes devices"),
+        (lambda away: torch.addcmul(torch.ones(()), away, away), "mixes devices"),
+        (lambda away: away.numpy(), "numpy cannot see"),
+        (lambda away: torch.linalg.eigh(away.view(3, 1, 1)), "has a batch"),
+        (lambda away: [float(x) for x in away], "too many waits"),
+    ],
+)
+def test_the_pretence_catches_a_planted_fault(fault, message):
+    with PretendGpu(most_waits=2):
         away = torch.ones(3, device=GPU).exp()
         assert away.device == GPU and (away.cpu() + torch.ones(3)).device.type == "cpu"
-        with pytest.raises(AssertionError, match="mixes devices"):
-            torch.cat([away, torch.ones(3)])
+        with pytest.raises(AssertionError, match=message):
+            fault(away)
+
+
+def test_auto_takes_a_gpu_only_for_work_that_repays_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    survey = Path(__file__).parents[2] / "configs" / "euclid-survey.toml"
+
+    def chosen(n, config=None):
+        catalog = pyhier.simulate("euclid", n).catalog
+        return device.device_for(catalog, pyhier.load_config(config), ProcessGroup()).type
+
+    assert [chosen(38), chosen(5000), chosen(100_000)] == ["cpu", "cpu", "cuda"]
+    assert [chosen(5000, survey), chosen(38, {"device": "cuda"})] == ["cuda", "cuda"]
+
+
+def test_a_gpu_that_gives_other_numbers_is_not_used(monkeypatch):
+    class Faulty(PretendGpu):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result.mul_(1.01) if function.__name__ == "exp" and on_gpu(result) else result
+
+    catalog = pyhier.simulate("xxl", 5, source_density=30).catalog
+    expected = pyhier.fit(catalog, ess=100, device="cpu")
+    monkeypatch.setattr(device, "choose_device", lambda *_: GPU)
+    with Faulty():
+        posterior = pyhier.fit(catalog, ess=100)
+    assert posterior.parameters == expected.parameters and posterior.work["gpus"] == 0
+    assert sum("gave other numbers than the CPU" in note for note in posterior.notes) == 1
+
+
+def test_each_process_takes_its_own_gpu_or_all_refuse(monkeypatch):
+    taken = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", taken.append)
+    for rank in "01":
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        take_own_gpu()
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+        with pytest.raises(pyhier.InputError, match="3 processes on this machine need a GPU each"):
+            take_own_gpu()
+    assert taken == [0, 1]
+
+
+def test_nuts_runs_on_the_cpu_where_torch_sees_an_accelerator():
+    code = """
+import torch.utils.backend_registration as backends
+backends._setup_privateuseone_for_python_backend()
+import pyhier
+from pyhier.inference import nuts
+nuts._MOST_DRAWS_PER_ESS, nuts._FIRST_BLOCK = 0, 10
+options = {"chains": 2, "warmup": 20, "max_tree_depth": 3, "target_accept": 0.8}
+fit = pyhier.fit(pyhier.simulate("toy", 5).catalog, method="nuts", ess=100, device="cpu", nuts=options)
+assert fit.draws["mu_lnM"].shape == (2, 10)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
 
 
 @pytest.mark.parametrize(
@@ -97,9 +111,10 @@ def test_no_tensor_is_on_the_wrong_device(n, changes, settings, monkeypatch):
     catalog = pyhier.simulate("euclid", n, **changes).catalog
     monkeypatch.setattr(sampled, "_SCHEDULE", sampled._SCHEDULE._replace(most_steps=20))
     expected = pyhier.fit(catalog, ess=200, device="cpu", **settings)
-    monkeypatch.setattr(resolve, "choose_device", lambda _: GPU)
-    with PretendGpu():
+    monkeypatch.setattr(device, "choose_device", lambda *_: GPU)
+    with PretendGpu(MOST_WAITS):
         posterior = pyhier.fit(catalog, ess=200, **settings)
+    assert posterior.work["gpus"] == 1
     assert posterior.parameters["mu_lnM"].mean == pytest.approx(expected.parameters["mu_lnM"].mean, abs=0.02)
 
 
@@ -115,7 +130,7 @@ def test_nor_is_one_with_effects_and_other_populations(case, n, monkeypatch):
         "model": {"also_report": ["vir"]},
         "population": {"concentration": "duffy08"},
     }
-    monkeypatch.setattr(resolve, "choose_device", lambda _: GPU)
+    monkeypatch.setattr(device, "choose_device", lambda *_: GPU)
     monkeypatch.setattr(integrated, "PILOT", 60)
     monkeypatch.setattr(importance.ImportanceSampler, "draw_more", lambda *_: False)
     monkeypatch.setattr(integrated, "_MOST_FLOWS", 0)

@@ -54,6 +54,7 @@ def test_a_failed_check_writes_the_results_and_exits_3(tmp_path, capsys, monkeyp
         ("fit --ess 0", "", "ess = 0"),
         ("fit --chains 1", "", "nuts.chains = 1"),
         ("fit --device cuda:99", "", "no such GPU"),
+        ("check c.toml" + "".join(f" --observable x{i}" for i in range(13)), "", "the limit is 12"),
         ("fit --chains 8", "", "needs --method nuts"),
         ("fit --mass-definition 500", "", "unknown mass definition"),
         ("fit --device tpu", "", "device"),

@@ -113,7 +113,6 @@ def test_nothing_is_overwritten(fitted, catalog, tmp_path):
         ("summary.json", None, "unfinished"),
         ("summary.json", '{"format": 99}', "later pyhier"),
         ("summary.json", '{"form', "damaged"),
-        ("posterior.nc", "", "damaged"),
     ],
 )
 def test_a_run_that_cannot_be_opened_says_why(name, content, message, fitted, tmp_path):

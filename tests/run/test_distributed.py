@@ -63,7 +63,7 @@ def test_two_ranks_match_the_reference(data, tmp_path, assert_agrees):
 def test_a_dead_rank_ends_the_job_and_two_ranks_resume_to_the_single_process_answer(tmp_path):
     path = pyhier.simulate("euclid", 601, seed=2).write(tmp_path / "mock.csv")[0]
     first, second = start_two(path, "--out", tmp_path / "run")
-    while not list(tmp_path.glob("run/checkpoint/mode.1*")) and second.poll() is None:
+    while len(list(tmp_path.glob("run/checkpoint/guide.*"))) < 2 and second.poll() is None:
         time.sleep(0.005)
     second.kill()
     second.communicate()
@@ -73,6 +73,7 @@ def test_a_dead_rank_ends_the_job_and_two_ranks_resume_to_the_single_process_ans
 
     result = torchrun("--resume", "--out", tmp_path / "run")
     assert result.returncode == 0, result.stderr
+    assert "Fitting the guide" not in result.stderr and "Importance sampling" in result.stderr
     shared, alone = pyhier.load(tmp_path / "run"), pyhier.fit(path, device="cpu")
     assert shared.work["processes"] == 2
     assert shared.catalog.fingerprint() == alone.catalog.fingerprint()

@@ -70,7 +70,6 @@ def test_a_run_of_format_1_has_the_parameters_of_a_new_one(name, tmp_path):
         np.testing.assert_allclose(values, draws[key], atol=1e-8)
 
     store.save(posterior, tmp_path)
-    (tmp_path / store.CONFIG).write_text(posterior.config.to_toml())
     again = pyhier.load(tmp_path)
     assert again.earlier_priors and (again.parameters, again.notes) == (posterior.parameters, posterior.notes)
     np.testing.assert_equal(again.hidden, posterior.hidden)

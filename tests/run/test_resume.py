@@ -103,6 +103,32 @@ def test_nuts_resumes_without_repeating_finished_blocks(path, tmp_path, monkeypa
     assert_same(tmp_path, whole)
 
 
+@pytest.mark.parametrize("pattern", ["guide*", "identity.json"])
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_damaged_checkpoint_is_made_again(pattern, cut, path, whole, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        pyhier.fit(path, out=tmp_path, callback=stop_at("Importance sampling"))
+    (target,) = (tmp_path / "checkpoint").glob(pattern)
+    content = target.read_bytes()
+    third = len(content) // 3
+    target.write_bytes(content[:third] + (b"" if cut else bytes(third) + content[2 * third :]))
+    assert run(["fit", "--resume", "--out", str(tmp_path), "--no-report"]) == 0
+    assert_same(tmp_path, whole)
+
+
+def test_a_fit_outlives_the_reader_of_its_output_and_a_signal_at_its_exit(path, whole, tmp_path):
+    code = (
+        "import atexit, os, signal; from pyhier.cli import main; "
+        "atexit.register(os.kill, os.getpid(), signal.SIGTERM); main()"
+    )
+    command = [sys.executable, "-c", code, "fit", str(path), "--out", str(tmp_path), "--no-report"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert process.returncode == 0
+    assert pyhier.load(tmp_path).parameters.keys() == whole.parameters.keys()
+
+
 def test_resume_refuses_a_changed_catalogue_or_config_and_a_second_writer(path, tmp_path):
     def intrude(progress):
         with pytest.raises(pyhier.InputError, match="another fit"):
