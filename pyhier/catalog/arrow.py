@@ -4,13 +4,11 @@ pyarrow's own converters (``to_numpy``, ``pa.array``, Python scalars as operands
 which no fit otherwise needs.
 """
 
-from typing import TypeAlias
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Array: TypeAlias = pa.Array | pa.ChunkedArray
+type Array = pa.Array | pa.ChunkedArray
 
 
 def is_text(array: Array) -> bool:

@@ -9,7 +9,7 @@ ln q on the guide's parameters, whose gradient has mean zero, is left out (Roede
 
 import math
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -23,8 +23,6 @@ from pyhier.inference.model import Model
 from pyhier.inference.optimisers import Control, GradientDescent
 from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.runtime.context import RunContext
-
-AnyGuide = TypeVar("AnyGuide", Guide, SkewedGuide)
 
 
 class Schedule(NamedTuple):
@@ -56,7 +54,9 @@ def has_converged(elbo: list[float], window: int) -> bool:
     )
 
 
-def fit_guide(model: Model, start: AnyGuide, schedule: Schedule, context: RunContext) -> dict[str, Any]:
+def fit_guide[AnyGuide: (Guide, SkewedGuide)](
+    model: Model, start: AnyGuide, schedule: Schedule, context: RunContext
+) -> dict[str, Any]:
     """Maximise the ELBO. Returns ``guide`` (as a tuple), the ``elbo`` of each step, and ``converged``."""
 
     def current() -> AnyGuide:

@@ -4,7 +4,7 @@ The resolved one is what a run stores, so every process, and every later analysi
 """
 
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from pyhier.specification import (
 if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
-S = TypeVar("S", bound=Specification)
 _MOST_ON_PROFILE = 16
 
 
@@ -140,7 +139,7 @@ def _with_pivot(catalog: "Catalog", specification: Specification, with_redshift:
     return config
 
 
-def resolve_model(catalog: "Catalog", specification: S, with_redshift: bool) -> S:
+def resolve_model[S: Specification](catalog: "Catalog", specification: S, with_redshift: bool) -> S:
     """The specification with nothing left open. Resolving it again changes nothing.
 
     Raises

@@ -1,7 +1,7 @@
 """Check the config's relations and kinds of measurement against a catalogue, and fill in their defaults."""
 
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -24,8 +24,6 @@ from pyhier.specification import (
 if TYPE_CHECKING:
     from pyhier.catalog import Catalog
 
-S = TypeVar("S", bound=Specification)
-R = TypeVar("R", bound=RelationConfig)
 _MOST_NOT_GAUSSIAN = 3
 # Default priors. The scatter's is the paper's, Gamma(2, rate 3).
 _OBSERVABLE = {
@@ -99,7 +97,9 @@ def check_measurements(catalog: "Catalog", specification: Specification) -> None
         )
 
 
-def _filled(table: R, population: PopulationConfig, normalisation: OpenPrior, **defaults: Prior) -> R:
+def _filled[R: RelationConfig](
+    table: R, population: PopulationConfig, normalisation: OpenPrior, **defaults: Prior
+) -> R:
     """A relation's table, with defaults for all that it leaves out."""
     pivots = {"pivot_mass": population.pivot_mass, "pivot_redshift": population.pivot_redshift}
     table = replace(
@@ -121,7 +121,7 @@ def _away_from_sample(table: RelationConfig, population: PopulationConfig) -> fl
     return abs(by_mass) + abs(math.log((1 + redshift) / (1 + population.pivot_redshift)))
 
 
-def with_relations(catalog: "Catalog", specification: S) -> S:
+def with_relations[S: Specification](catalog: "Catalog", specification: S) -> S:
     """A specification that has its pivots, with every number or prior of every relation."""
     population, observables = specification.population, {}
     for j, name in enumerate(catalog.observables):

@@ -1,12 +1,9 @@
 """Work on clusters in pieces that fit the processor's cache or the GPU's memory."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-T = TypeVar("T")
 
 # Elements in the largest temporary. A CPU wants it in the cache; a GPU wants few, large launches.
 _CPU_ELEMENTS = 2**20
@@ -17,7 +14,7 @@ _GPU_ELEMENTS = 2**27
 torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
-def each_chunk(work: Callable[[slice], T], count: int, cost: int, device: torch.device) -> Iterator[T]:
+def each_chunk[T](work: Callable[[slice], T], count: int, cost: int, device: torch.device) -> Iterator[T]:
     """``work`` on slices of ``count`` items of ``cost`` elements each, smaller ones if memory runs out."""
     size = max(1, (_CPU_ELEMENTS if device.type == "cpu" else _GPU_ELEMENTS) // max(cost, 1))
     start = 0

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from pyhier.atomic import write_bytes
 from pyhier.runtime.processes import ProcessGroup
-
-T = TypeVar("T")
 
 
 class Progress(NamedTuple):
@@ -63,7 +61,7 @@ class RunContext:
         if self.callback is not None:
             self.callback(Progress(stage, fraction, {key: float(x) for key, x in (scalars or {}).items()}))
 
-    def step(self, name: str, work: Callable[[], T]) -> T:
+    def step[T](self, name: str, work: Callable[[], T]) -> T:
         """Do ``work`` with its own random stream, or take its result from an interrupted run.
 
         The result holds only tensors, numbers and plain containers. As no step depends on the

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from pyhier.errors import ProcessError
-
-T = TypeVar("T")
 
 
 def _together(collective: Callable[..., Any], *arguments: Any) -> None:
@@ -70,21 +68,21 @@ class ProcessGroup:
         ).cpu()
         return count, first / count, second / count - (first / count) ** 2
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
             _together(distributed.all_gather_object, values, value)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """Every process's value on the first, in order of rank. The others keep only their own."""
         values = [value] * (self.size if self.rank == 0 else 1)
         if self.size > 1:
             _together(distributed.gather_object, value, values if self.rank == 0 else None)
         return values
 
-    def deal(self, values: list[T] | None) -> T:
+    def deal[T](self, values: list[T] | None) -> T:
         """Hand each process its own entry of the first one's list."""
         mine: list[Any] = [values[0] if values else None]
         if self.size > 1:
