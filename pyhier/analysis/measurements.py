@@ -133,7 +133,8 @@ def _component(
         notes.append(f"{blank:,} values of {column} have no error beside them, and are taken as exact.")
     elif not present:
         notes.append(f"There is no {spelling}_err, so {column} is taken as exact.")
-    return np.where(np.isinf(error), np.nan, value), np.nan_to_num(error, posinf=0), [column, *present]
+    finite = np.where(np.isfinite(error), error, 0.0)
+    return np.where(np.isinf(error), np.nan, value), finite, [column, *present]
 
 
 def _correlation(table: RawTable, names: _Names, used: list[str], problems: Problems) -> np.ndarray | None:

@@ -23,7 +23,7 @@ def to_numpy(array: Array, dtype: type = np.float64) -> np.ndarray:
     """A new numpy array of the numbers or flags, with NaN, 0 or False for the nulls."""
     if not len(array):
         return np.empty(0, dtype)
-    stored = np.dtype(np.uint8 if dtype is bool else dtype)
+    stored: np.dtype = np.dtype(np.uint8 if dtype is bool else dtype)
     array = contiguous(array.cast(pa.from_numpy_dtype(stored), safe=False))
     values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
     values = values.astype(dtype)

@@ -25,7 +25,8 @@ _FIRST_STEP, _GROWTH, _MOST_STEPS = 5.0, 2**0.5, 16  # the first is in the guide
 _FAR = 7.0  # sd; the guide's own wide draws reach anything nearer
 _MATTERS = 0.01  # share of a parameter's variance, for a whole walk; a tenth of it for one step
 _OFF_RIDGE = 5.0  # how much higher the log density may be on the ridge than at a step's first try
-_RIDGE_DEPTH = 6.0  # a ridge's width is measured until the log density has dropped so far
+_ARM, _MOST_WIDENING = 1.5, 3.0  # of a parabola, and of a ridge in one step, in the ridge's widths
+_MOST_RIDGES = 4  # the budget: at each step, only so many of the highest walks look across their way
 _LEAST_SHARE = 0.03  # of the draws, for all tails together
 
 
@@ -37,26 +38,23 @@ class Tail(NamedTuple):
     scale: Tensor
 
 
-def _cross_section(
-    model: Model, point: Tensor, height: Tensor, scale: Tensor, held: int
-) -> tuple[Tensor, Tensor]:
-    """The density's mean and sd along each coordinate's axis through a point, whose log density is given."""
-    lengths = _GROWTH ** torch.arange(_MOST_STEPS, dtype=point.dtype) / 2
-    offsets = lengths[:, None, None] * torch.stack([-scale, scale])  # (steps, 2, size)
-    heights = torch.full_like(offsets, -torch.inf)
-    movable = torch.arange(len(point)) != held
-    going = movable.expand(2, -1)
-    for steps in torch.arange(_MOST_STEPS).view(4, -1):  # a call costs much the same for several
-        if going.any():
-            tried = point + offsets[steps].diag_embed()[:, going]
-            found = model.log_density(tried.flatten(0, 1), "rough")
-            heights[steps] = heights[steps].masked_scatter(going, found)
-            going = heights[steps[-1]] > height - _RIDGE_DEPTH
-    offsets = offsets.flatten(0, 1)
-    weights = (heights.flatten(0, 1).nan_to_num(-torch.inf) + offsets.abs().log()).softmax(0)
-    mean = (weights * offsets).sum(0)
-    sd = (weights * (offsets - mean) ** 2).sum(0).sqrt()
-    return point + (mean * movable).nan_to_num(), (sd * movable).nan_to_num()
+def _onto_the_ridge(
+    model: Model, points: Tensor, heights: Tensor, widths: Tensor, movable: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Better points, log densities and widths, from a parabola along each movable coordinate's axis."""
+    arms = _ARM * torch.stack([-widths, widths]).diag_embed()  # (2, walks, size, size)
+    tried = (points[:, None] + arms)[:, movable]
+    drops = heights[:, None].repeat(2, 1, len(points.T))
+    drops[:, movable] -= model.log_density(tried.flatten(0, 1), "rough").view(2, -1)
+    left, right = (drops * movable).nan_to_num(1e3, 1e3, -1e3)
+    curvature = ((left + right) / _ARM**2).clamp(min=_MOST_WIDENING**-2)
+    shifts = ((left - right) / (2 * _ARM) / curvature).clamp(-2 * _MOST_WIDENING, 2 * _MOST_WIDENING)
+
+    # Each coordinate has moved as if alone, and together they can overshoot. So shorter moves are tried too.
+    moved = points + points.new_tensor([0.0, 0.25, 0.5, 1.0])[:, None, None] * shifts * widths
+    found = model.log_density(moved[1:].flatten(0, 1), "rough").view(3, -1).nan_to_num(-torch.inf)
+    heights, best = torch.cat([heights[None], found]).max(0)
+    return moved[best, torch.arange(len(best))], heights, (widths * curvature.rsqrt()).where(movable, widths)
 
 
 def _distances(population: Population, guide: SkewedGuide, points: Tensor) -> Tensor:
@@ -94,17 +92,19 @@ def _follow_ridges(model: Model, guide: SkewedGuide) -> Iterator[Tail]:
         heights[going] = model.log_density(points[going], "rough")
         going &= heights - peak + log_room + _OFF_RIDGE > lowest[step]
 
-        for walk in (going & (distances[step] > _FAR)).nonzero()[:, 0].tolist():
-            moved, widths = _cross_section(model, points[walk], heights[walk], scales[walk], walk % size)
-            # Each coordinate has moved as if alone, and together they can overshoot.
-            if (height := model.log_density(moved[None], "rough")[0]) > heights[walk] - size / 2:
-                points[walk], heights[walk] = moved, height
-            scales[walk] = torch.maximum(widths, sd)
-            log_room[walk] = (scales[walk] / sd).log().sum()
-            log_mass = heights[walk] - peak + log_room[walk]
-            going[walk] = log_mass > lowest[step, walk]
+        far = (going & (distances[step] > _FAR)).nonzero()[:, 0]
+        best = far[(heights + log_room - lowest[step])[far].argsort(descending=True)[:_MOST_RIDGES]]
+        if len(best):
+            points[best], heights[best], widths = _onto_the_ridge(
+                model, points[best], heights[best], scales[best], directions[best] == 0
+            )
+            scales[best] = widths.minimum(population.coordinate_widths()).maximum(sd)
+            log_room = (scales / sd).log().sum(1)
+        log_mass = heights - peak + log_room
+        going[far] = (log_mass > lowest[step])[far]
+        for walk in far.tolist():
             scale = scales[walk].where(directions[walk] == 0, spans[step] / 2 * sd)
-            yield Tail((log_mass + log_worth[step, walk]).exp(), points[walk].clone(), scale)
+            yield Tail((log_mass[walk] + log_worth[step, walk]).exp(), points[walk].clone(), scale)
 
 
 @torch.no_grad()

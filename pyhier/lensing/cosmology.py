@@ -93,7 +93,7 @@ class Cosmology(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only
 
     def transverse_distance(self, z: ArrayLike) -> np.ndarray:
         """Transverse comoving distance."""
-        table, ln1pz = self.background, np.log1p(z)
+        table, ln1pz = self.background, np.log1p(np.asarray(z))
         return ln1pz * np.exp(np.interp(ln1pz, table.ln1pz, table.ln_distance_ratio))
 
     def angular_diameter_distance(self, z: ArrayLike) -> np.ndarray:
@@ -101,7 +101,7 @@ class Cosmology(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only
 
     def critical_density(self, z: ArrayLike) -> np.ndarray:
         table = self.background
-        return np.exp(np.interp(np.log1p(z), table.ln1pz, table.ln_critical_density))
+        return np.exp(np.interp(np.log1p(np.asarray(z)), table.ln1pz, table.ln_critical_density))
 
     def beta(self, z_lens: ArrayLike, z_source: ArrayLike) -> np.ndarray:
         """D_ls / D_s, continued to negative values for a source in front of the lens."""

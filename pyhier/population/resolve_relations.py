@@ -63,7 +63,7 @@ def check_relations(catalog: "Catalog", specification: Specification) -> None:
 
 
 def _has_limits(catalog: "Catalog", name: str) -> bool:
-    return not np.isnan([catalog.column(side, name) for side in ("upper", "lower")]).all()
+    return not all(np.isnan(catalog.column(side, name)).all() for side in ("upper", "lower"))
 
 
 def check_measurements(catalog: "Catalog", specification: Specification) -> None:

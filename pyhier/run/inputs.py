@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pyhier.catalog import Catalog, CatalogConfig, read_catalog
 from pyhier.config import Config, ConfigLike, load_config
 from pyhier.errors import InputError
-from pyhier.run import store
+from pyhier.run import directory, store
 from pyhier.specification import ObservableConfig
 
 SAMPLE_NOTE = (
@@ -109,6 +109,7 @@ def settings_for(
     if resume and folder is None:
         raise InputError("--resume needs --out, the run to finish")
     if config is None and resume and folder is not None and (folder / store.CONFIG).exists():
+        directory.check_free(folder, resume)
         config = store.stored_config(folder)
         if (
             catalog is None

@@ -93,7 +93,7 @@ def _read(gatherer: Gatherer, name: str, noise: Noise) -> _Observable:
         )
 
     has_value = ~np.isnan(value.values)
-    has_limit = ~has_value & ~np.isnan([upper.values, lower.values]).all(axis=0)
+    has_limit = ~has_value & ~np.isnan(np.stack([upper.values, lower.values])).all(axis=0)
     error = _linear_error(errors, has_limit) if errors else np.full(count, _DEFAULT_ERROR[noise])
     for field in value, upper, lower:
         possible = _check_range(name, noise, field, error, field is value, problems)
@@ -135,7 +135,7 @@ def _if_linear(name: str) -> str:
 
 def _check_one_of_three(name: str, value: Field, upper: Field, lower: Field, problems: Problems) -> None:
     """A cluster has a value, an upper limit, a lower limit or nothing, and some cluster has something."""
-    if np.isnan([value.values, upper.values, lower.values]).all():
+    if np.isnan(np.stack([value.values, upper.values, lower.values])).all():
         problems.lines.append(
             f"{value.where(0)}, column {value.name}: no value here or for any other cluster. "
             f"Fill it in, or fit without the observable {name}"
@@ -205,7 +205,7 @@ def _correlation(
     gatherer: Gatherer, names: tuple[str, ...], noisy: np.ndarray, notes: list[str]
 ) -> np.ndarray:
     """(N, k, k) correlations between the errors, or one identity if none is given."""
-    matrices = np.eye(len(names))
+    matrices: np.ndarray = np.eye(len(names))
     fields: list[Field] = []
     for (i, a), (j, b) in combinations(enumerate(names), 2):
         if (field := gatherer.field(f"{a}_{b}_corr")) is None:

@@ -322,6 +322,9 @@ def _inline_distributions(
     index[filled] = np.arange(len(filled))
     per_row = len(flat) // shape[0]
     z, flat = normalise(
-        z[filled], flat[filled], config, lambda row: f"{nz.where(filled[row] // per_row)}, column {nz.name}"
+        z[filled],
+        flat[filled],
+        config,
+        lambda row: f"{nz.where(int(filled[row]) // per_row)}, column {nz.name}",
     )
     return Distributions(index.reshape(weight.shape[:-1]), z, flat)
