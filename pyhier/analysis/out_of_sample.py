@@ -111,7 +111,7 @@ def _summarise(posterior: Posterior, clusters: Clusters) -> Tensor:
     """The `cluster_posteriors.columns` as rows, then each cluster's effective numbers of draws and nodes."""
     even = posterior.config.selection is not None
     afforded = cluster_posteriors.draws_for(len(clusters))
-    count = max(afforded, 2 * FEWEST_DRAWS if even else _WEIGHED_DRAWS)
+    count = max(afforded, 2 * FEWEST_DRAWS) if even else max(4 * afforded, _WEIGHED_DRAWS)
     draws = engine.draws_of(posterior, count).to(clusters.device)
 
     def reduce(index: Tensor, nodes: WeightedNodes) -> Tensor:

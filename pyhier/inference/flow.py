@@ -30,6 +30,7 @@ _COST = 1e9  # ns to fit a flow and make a new pilot, about
 _DRAW_COST = 400  # ns that a flow adds to a draw, for each parameter
 _POOR_EFFICIENCY, _GOOD_EFFICIENCY = 0.05, 0.85  # ESS for each draw; a flow can be expected to reach the last
 _MOST_GAIN = 4.0  # in efficiency, from one fit
+_HEAVIEST_SHARE = 0.15  # of each batch
 _COVERAGE = 0.03  # the weight of the draws' likelihood, which keeps the flow from leaving any behind
 
 
@@ -98,6 +99,9 @@ def fit_flow(start: SkewedGuide | Flow, sample: Sample, context: RunContext, nam
         whitened, target = whitened.float(), (target - target.median()).float()
         # Draws that the posterior favours count more, but none so much that the rest are forgotten.
         chances = ((log_ratio - log_ratio.quantile(0.98)).clamp(max=0) / 2).exp()
+        # The few heaviest set the Pareto k, and lie where there are hardly any others to learn from.
+        heaviest = log_ratio >= log_ratio.quantile(0.995)
+        chances[heaviest] += _HEAVIEST_SHARE * chances.sum() / heaviest.sum()
         batches = torch.multinomial(chances, _STEPS * _BATCH, replacement=True).view(_STEPS, -1)
 
         def guide(batch: Tensor) -> Tensor:
