@@ -61,7 +61,8 @@ def _distances(population: Population, guide: SkewedGuide, points: Tensor) -> Te
     """How many of its sd the reported parameter that moves most has moved from the guide's centre."""
     arms, centre = torch.cat([guide.root.T, -guide.root.T]), population.parameters(guide.loc)
     sd = ((population.parameters(guide.loc + arms) - centre).square().sum(0) / 2).sqrt()
-    return ((population.parameters(points) - centre) / sd).nan_to_num(0, 0, 0).abs().amax(-1)
+    moves = ((population.parameters(points) - centre) / sd).nan_to_num(0, 0, 0)
+    return moves.abs().amax(-1).clamp(max=1e100)  # so that its square is finite
 
 
 def _follow_ridges(model: Model, guide: SkewedGuide) -> Iterator[Tail]:

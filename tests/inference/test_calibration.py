@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+import pyhier
+
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "calibration.py"))
 
 # The seed, whether its prior is wide, and its second opinion. Mock 4 has redshift errors.
@@ -24,6 +26,12 @@ def test_a_second_opinion_agrees(seed, wide, judge):
     result = trial(seed)
     assert result["trusted"] and not result["wrong"]
     assert (result["wide"], result["judge"]) == (wide, judge)
+
+
+def test_a_low_plateau_behind_a_shoulder_is_found(assert_agrees):
+    """It has half the variance of mu_lnc, at a lower mass than the peak's. The values are the oracle's."""
+    posterior = pyhier.fit(SCRIPT["draw_mock"](3, 1000).catalog, priors=SCRIPT["priors_of"](3), ess=1000)
+    assert_agrees(posterior, {"mu_lnc": {"mean": -0.93, "sd": 1.525, "ess": 1560}})
 
 
 def test_a_small_calibration():

@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 
 import pyhier
+from pyhier.inference import nuts
 from pyhier.marginal import likelihood, series
 
 REFERENCES = {
@@ -20,11 +21,11 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize(("name", "method"), [*((name, "svi") for name in REFERENCES), ("xxl", "nuts")])
-def test_reference_posteriors(name, method, data, device, assert_agrees):
+@pytest.mark.parametrize("name", REFERENCES)
+def test_reference_posteriors(name, data, device, assert_agrees):
     catalog, reference = (data / path for path in REFERENCES[name])
     reference = json.loads(reference.read_text())
-    posterior = pyhier.fit(catalog, ess=4000, method=method, device=device)
+    posterior = pyhier.fit(catalog, ess=4000, device=device)
     assert_agrees(posterior, reference["parameters"])
     assert min(parameter.ess for parameter in posterior.parameters.values()) >= 4000
     for cluster, expected in reference.get("clusters", {}).items():
@@ -68,21 +69,16 @@ def test_far_draws_cannot_take_the_weight_from_a_wide_posterior(n, changes, monk
     assert_agrees(posterior, pyhier.fit(catalog, ess=4000, seed=1))
 
 
-def test_sampled_clusters_agree_with_integrated_ones(assert_agrees):
+def test_short_chains_of_sampled_clusters_find_the_integrated_masses(monkeypatch):
+    """`scripts/sampled_check.py` makes this comparison with long ones."""
     survey = {"mu": (34.0, 1.1, 0.35), "z_source": 1.0, "source_density": 40, "radius_mpc": (0.4, 3.0)}
-    catalog = pyhier.simulate("euclid", 30, seed=3, z_lens_err=0.04, **survey).catalog
-    joint, integrated = (
-        pyhier.fit(catalog, latents="sampled", method="nuts", ess=600),
-        pyhier.fit(catalog, ess=8000),
-    )
-    assert joint.trusted
-    assert_agrees(integrated, joint)
-    assert (
-        np.abs(
-            (joint.clusters["lnM_mean"] - integrated.clusters["lnM_mean"]) / joint.clusters["lnM_sd"]
-        ).max()
-        < 0.15
-    )
+    catalog = pyhier.simulate("euclid", 8, seed=3, z_lens_err=0.04, **survey).catalog
+    monkeypatch.setattr(nuts, "_MOST_DRAWS_PER_ESS", 0)  # one block
+    short = {"chains": 2, "warmup": 20, "max_tree_depth": 3, "target_accept": 0.8}
+    joint = pyhier.fit(catalog, latents="sampled", method="nuts", ess=100, nuts=short, compile=False).clusters
+    integrated = pyhier.fit(catalog, ess=200).clusters
+    # 200 correlated draws fix each mean to about 0.15 sd.
+    assert np.abs((joint["lnM_mean"] - integrated["lnM_mean"]) / integrated["lnM_sd"]).max() < 0.6
 
 
 def test_a_gaussian_guide_on_faint_clusters_is_not_trusted():

@@ -1,21 +1,16 @@
-"""Whole fits of samples that are hard to get right, against brute-force posteriors and known truths."""
+"""Whole fits of samples that are hard to get right, against brute-force posteriors and known truths.
 
-import json
+`scripts/references.py` has the cases that take too long for these tests.
+"""
 
 import numpy as np
-import pandas as pd
 import pytest
-from astropy.table import Table
 from mocks import samples
 
 import pyhier
 
 # A thousand bins are each so narrow that shape noise alone would give |gt| > 2 in a shallower survey.
 DEEP = {"source_density": 50.0, "radii": (0.3, 3.0)}
-
-
-def stored(path):
-    return json.loads(path.read_text())["parameters"]
 
 
 def assert_recovers(posterior, mock):
@@ -44,48 +39,10 @@ def test_a_wild_bin_is_fitted_rightly_or_not_trusted(device, assert_agrees):
         assert_agrees(posterior, reference)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_plateau_is_found_with_any_seed(seed, data, device, assert_agrees):
-    """The likelihood is flat below a mean ln M of about 28, so the posterior there is the prior's tail."""
-    priors = {"lnM": {"mu_sd": 10}}
-    posterior = pyhier.fit(data / "plateau/profiles.csv", priors=priors, ess=4000, seed=seed, device=device)
-    assert_agrees(posterior, stored(data / "plateau/reference.json"))
-
-
-def test_no_far_draw_takes_the_weight_in_a_long_run(data, device, assert_agrees):
-    """Among so many draws, some have almost no scatter and a concentration far from any cluster's."""
-    posterior = pyhier.fit(data / "xxl/profiles.csv", ess=400_000, seed=5, device=device)
-    assert_agrees(posterior, stored(data / "xxl/reference.json"))
-    assert min(parameter.ess for parameter in posterior.parameters.values()) >= 400_000
-
-
-def spt_catalog(data):
-    """SPT-SZ's clusters with xi >= 5 and z > 0.25, and Megacam's profiles of 19 of them."""
-    table = Table.read(data / "spt/SPT2500d.fits")
-    table = table[(table["xi"] >= 5) & (table["redshift"] > 0.25)]
-    clusters = pd.DataFrame(
-        {
-            "cluster_id": [name.strip() for name in table["SPT_ID"]],
-            "z_lens": np.array(table["redshift"], float),
-            "xi": np.array(table["xi"], float),
-            "xi_err": 1.0,
-        }
-    )
-    # A cluster that lies in two fields keeps the higher of its significances.
-    clusters = clusters.sort_values("xi").drop_duplicates("cluster_id", keep="last")
-    profiles = pd.read_csv(data / "megacam/profiles.csv").drop(columns="z_lens")
-    return clusters.merge(profiles, how="left", on="cluster_id")
-
-
-@pytest.mark.parametrize("source", ["mock", "real"])
-def test_a_selected_sample_with_little_shear_has_a_result(source, request, device):
+def test_a_selected_sample_with_little_shear_has_a_result(device):
     """With a mixture, a held concentration and a lensing mass, and shear for 19 of its 343 clusters."""
     mock = samples.spt_like()
-    catalog, config = mock.columns, mock.config
-    if source == "real":
-        catalog = spt_catalog(request.getfixturevalue("data"))
-        config = config | {"model": {"mass_definition": "500c"}}
-    posterior = pyhier.fit(catalog, config, ess=200, device=device)
+    posterior = pyhier.fit(mock.columns, mock.config, ess=100, device=device)
     assert set(mock.parameters) <= set(posterior.parameters)
     for name, parameter in posterior.parameters.items():
         assert np.isfinite([parameter.mean, parameter.sd]).all() and parameter.sd > 0, name

@@ -66,7 +66,7 @@ def test_tensorboard_follows_svi(fitted):
 
 def test_a_nuts_run_stores_and_logs_its_diagnostics(tmp_path, monkeypatch):
     monkeypatch.setattr("pyhier.inference.nuts._MOST_DRAWS_PER_ESS", 0)  # one block
-    settings = {"method": "nuts", "ess": 100, "nuts": {"chains": 2, "warmup": 30}}
+    settings = {"method": "nuts", "ess": 100, "nuts": {"chains": 2, "warmup": 20, "max_tree_depth": 2}}
     posterior = pyhier.fit(pyhier.simulate("toy", 30).catalog, out=tmp_path, report=False, **settings)
     wanted = {"step_size", "acceptance_rate", "divergences", "tree_depth", "r_hat"}
     assert {f"nuts/{name}" for name in wanted} <= set(logged(tmp_path))
