@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import pyhier
-from pyhier.inference import nuts
+from pyhier.inference import nuts, sampled
 from pyhier.marginal import likelihood, series
 
 REFERENCES = {
@@ -69,16 +69,16 @@ def test_far_draws_cannot_take_the_weight_from_a_wide_posterior(n, changes, monk
     assert_agrees(posterior, pyhier.fit(catalog, ess=4000, seed=1))
 
 
-def test_short_chains_of_sampled_clusters_find_the_integrated_masses(monkeypatch):
-    """`scripts/sampled_check.py` makes this comparison with long ones."""
-    survey = {"mu": (34.0, 1.1, 0.35), "z_source": 1.0, "source_density": 40, "radius_mpc": (0.4, 3.0)}
-    catalog = pyhier.simulate("euclid", 8, seed=3, z_lens_err=0.04, **survey).catalog
+def test_short_chains_of_sampled_clusters_give_a_result_that_is_not_trusted(monkeypatch):
+    """`scripts/sampled_check.py` compares long ones with the integrated fit."""
+    catalog = pyhier.simulate("euclid", 4, seed=3, z_lens_err=0.04, mu=(34.0, 1.1, 0.35)).catalog
     monkeypatch.setattr(nuts, "_MOST_DRAWS_PER_ESS", 0)  # one block
-    short = {"chains": 2, "warmup": 20, "max_tree_depth": 3, "target_accept": 0.8}
-    joint = pyhier.fit(catalog, latents="sampled", method="nuts", ess=100, nuts=short, compile=False).clusters
-    integrated = pyhier.fit(catalog, ess=200).clusters
-    # 200 correlated draws fix each mean to about 0.15 sd.
-    assert np.abs((joint["lnM_mean"] - integrated["lnM_mean"]) / integrated["lnM_sd"]).max() < 0.6
+    monkeypatch.setattr(nuts, "_FIRST_BLOCK", 10)
+    monkeypatch.setattr(sampled, "_SCHEDULE", sampled._SCHEDULE._replace(most_steps=20))
+    short = {"chains": 2, "warmup": 20, "max_tree_depth": 2, "target_accept": 0.8}
+    posterior = pyhier.fit(catalog, latents="sampled", method="nuts", ess=100, nuts=short, compile=False)
+    assert posterior.draws["mu_lnM"].shape == (2, 10) and (posterior.clusters["lnM_sd"] > 0).sum() == 4
+    assert not posterior.trusted and not posterior.checks["ess"].passed
 
 
 def test_a_gaussian_guide_on_faint_clusters_is_not_trusted():

@@ -95,7 +95,8 @@ def test_a_full_disk_at_any_write_ends_with_a_message_and_resumes(
 def test_nuts_resumes_without_repeating_finished_blocks(path, tmp_path, monkeypatch):
     settings = {"method": "nuts", "ess": 100, "report": False}
     settings["nuts"] = {"chains": 2, "warmup": 20, "max_tree_depth": 1, "target_accept": 0.8}
-    monkeypatch.setattr("pyhier.inference.nuts._MOST_DRAWS_PER_ESS", 0.6)  # two blocks
+    monkeypatch.setattr("pyhier.inference.nuts._FIRST_BLOCK", 10)
+    monkeypatch.setattr("pyhier.inference.nuts._MOST_DRAWS_PER_ESS", 0.06)  # two blocks
     whole = pyhier.fit(path, **settings)
     with pytest.raises(KeyboardInterrupt):
         pyhier.fit(path, out=tmp_path, callback=stop_at("Summarising the clusters"), **settings)
