@@ -4,7 +4,7 @@
     python scripts/survey_model.py coverage [--mocks 100] [-n 300]
 
 Recovery fits one mock of each size, with each effect about one sd from its prior's mean. Coverage draws the
-effects from their priors, counts how often intervals hold the truth, and counts the shape check's false alarms.
+effects from their priors, and counts the intervals that hold the truth and the shape check's false alarms.
 
 Exit status: 0, passed; 1, a fit was not trusted or was over 3.5 sd off, or the coverage is not nominal.
 """
@@ -64,9 +64,7 @@ def coverage(options):
             stats.binomtest(hit, count, level).pvalue for hit, level in zip(hits, LEVELS, strict=True)
         ]
         print(f"| {name} | {hits[0] / count:.0%} | {hits[1] / count:.0%} |")
-    print(
-        f"\nOf {count} fits, {sum(trusted)} were trusted, and the shape check failed in {count - sum(shapes)}."
-    )
+    print(f"\nOf {count} fits, {sum(trusted)} were trusted. The shape check failed in {count - sum(shapes)}.")
     return sum(trusted) >= 0.98 * count and min(p_values) * len(p_values) >= 0.01
 
 

@@ -23,6 +23,7 @@ from pyhier.population.population import Population
 from pyhier.runtime.context import RunContext, seeded
 
 PROBES = 64  # draws of the posterior at which the quadrature's error is measured
+_MOST_HALVINGS = 6
 # `weigh` keeps every draw that has this share of the median weight, and 1 in 30 of any.
 _LIGHT, _LEAST_CHANCE = 0.1, 1 / 30
 _SPARE = 1e10  # ns; it also keeps any draw so cheap that a whole fit of such draws would take less
@@ -101,6 +102,11 @@ class MarginalModel(Model):
         peak, scatters, u = self.laplace.loc, self.population.scatters, self.laplace.sample(count)
         # Data cut a scatter off from above as a Gaussian in tau would, much sooner than one in ln tau.
         u[:, scatters] = peak[scatters] + (1 + u[:, scatters] - peak[scatters]).clamp(min=0.15).log()
+        # Correlations can contradict each other. Such a draw is no population, so it moves towards the mode.
+        for _ in range(_MOST_HALVINGS):
+            if not (impossible := ~self.population.at(u).are_possible()).any():
+                break
+            u[impossible] = (u[impossible] + peak) / 2
         return u
 
     def _log_likelihood(self, values: dict[str, Tensor], to_draws: Any, mode: Mode = "exact") -> Tensor:

@@ -1,5 +1,6 @@
 """`MarginalModel` as a user of Pyro meets it."""
 
+import mocks
 import pyro
 import pytest
 import torch
@@ -109,3 +110,15 @@ def test_the_density_is_pyros_own_potential(model):
         potential = initialize_model(model, init_strategy=init_to_value(values=model.initial_values))[1]
     expected = [-float(potential(dict(zip(model.population.coordinates, row, strict=True)))) for row in u]
     assert model.log_density(u).tolist() == pytest.approx(expected, abs=1e-8)
+
+
+def test_every_rough_draw_is_a_possible_population():
+    """Two wide correlations with one residual can contradict each other, and one such draw spoils a cache."""
+    mock = mocks.survey_model(10, miscentring=False, boost=False, calibration=False)
+    mock.config["effects"]["lensing_mass"]["correlation"] = {"richness": 0.8}
+    model = pyhier.MarginalModel.from_catalog(
+        pyhier.read_catalog(mock.columns, mock.config["catalog"]), mock.config
+    )
+    with seeded(0, "test"):
+        assert not model.population.at(model.laplace.sample(500)).are_possible().all()
+        assert model.population.at(model.rough_draws(500)).are_possible().all()
