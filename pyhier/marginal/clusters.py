@@ -151,7 +151,11 @@ class Clusters:
         value = self.shear.log_prob(haloes) if nuisance is None else self.shear.log_probs(haloes, nuisance)
         return value if others is None else value + others
 
+    def hidden_cost(self, level: int) -> int:
+        """About how many ns `log_hidden` takes for one node."""
+        return 25 * len(self.hidden_factors) * (3 + node_count(self.hidden_factors, level))
+
     def node_cost(self, level: int) -> Tensor:
-        """About how many ns `log_factor` takes for one node of each cluster, (n,)."""
-        hidden = 25 * len(self.hidden_factors) * (3 + node_count(self.hidden_factors, level))
-        return 15 + hidden + 4 * self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()
+        """About how many ns `log_factor` and `log_hidden` take for one node of each cluster, (n,)."""
+        rings = self.shear.at_level(level).rings_per_bin * self.shear.bin_counts.double()
+        return 15 + self.hidden_cost(level) + 4 * rings

@@ -238,7 +238,8 @@ class MarginalLikelihood:
     @property
     def traceable(self) -> bool:
         """Whether `log_prob` in that mode is free of steps that depend on the numbers."""
-        return isinstance(self.integrators[0], Tables) or not len(self.integrators[0].rows)
+        fallback = self.integrators[0]
+        return not len(fallback.rows) or (isinstance(fallback, Tables) and not self.clusters.hidden_factors)
 
     def census(self) -> dict[str, int]:
         """How the clusters are being integrated, over all processes."""

@@ -41,10 +41,11 @@ class Grid(NamedTuple):
         return Grid(self.table.to(device))
 
     def __call__(self, ln_mass: Tensor, ln1pz: Tensor) -> Tensor:
-        pairs = zip(torch.broadcast_tensors(ln_mass.double(), ln1pz), (LN_MASS_RANGE, _LN1PZ), strict=True)
-        grid = torch.stack([(2 * x - low - high) / (high - low) for x, (low, high) in pairs], -1)
-        flat = grid.nan_to_num().clamp(-1, 1).view(1, 1, -1, 2)
-        return grid_sample(self.table, flat, align_corners=True).view(grid.shape[:-1]).to(ln_mass.dtype)
+        pairs = zip((ln_mass, ln1pz.to(ln_mass.dtype)), (LN_MASS_RANGE, _LN1PZ), strict=True)
+        scaled = [((x - (low + high) / 2) * (2 / (high - low))).nan_to_num() for x, (low, high) in pairs]
+        grid = torch.stack(torch.broadcast_tensors(*(x.clamp(-1, 1) for x in scaled)), -1)
+        values = grid_sample(self.table.to(grid.dtype), grid.view(1, 1, -1, 2), align_corners=True)
+        return values.view(grid.shape[:-1])
 
 
 def _axes(shape: tuple[int, int], ends: tuple[float, float] = _LN1PZ) -> tuple[np.ndarray, np.ndarray]:
