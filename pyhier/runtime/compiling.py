@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -40,8 +41,9 @@ failures: list[str] = []  # why anything that was to be compiled in this process
 
 def can_compile(device: torch.device) -> bool:
     """Whether torch will find a C++ compiler for this device."""
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as torch chooses
     try:
-        subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, check=True)
+        subprocess.run([compiler, "--version"], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return False
     return device.type in ("cpu", "cuda")

@@ -12,13 +12,19 @@ import torch
 from pretend_gpu import GPU, PretendGpu, on_gpu
 
 import pyhier
+from pyhier import analysis
+from pyhier.analysis.predictive import predictive_check
+from pyhier.analysis.shrinkage import shrinkage
 from pyhier.inference import device, importance, integrated, laplace, sampled
 from pyhier.inference.optimisers import GradientDescent
 from pyhier.inference.svi import Schedule
+from pyhier.likelihood import shear
 from pyhier.marginal import cluster_posteriors, refinement, series
+from pyhier.runtime.compiling import Compiled
 from pyhier.runtime.devices import take_own_gpu
 from pyhier.runtime.processes import ProcessGroup
 
+MOST_GRAPHS = 8  # past this, torch.compile gives up on a function
 MOST_WAITS = 10_000  # in a small fit. Each idles the GPU for some 20 microseconds, so all take 0.2 s
 
 
@@ -143,3 +149,55 @@ def test_nor_is_one_with_effects_and_other_populations(case, n, monkeypatch):
     with PretendGpu():
         posterior = pyhier.fit(columns, mock.config, **settings)
     assert np.isfinite(posterior.clusters["Mvir_q50"]).all()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda fit: analysis.predict_profiles(fit, fit.catalog),
+        analysis.single_fits,
+        lambda fit: shrinkage(fit, [0.2]),
+    ],
+    ids=["predict", "single", "shrinkage"],
+)
+def test_nor_is_one_in_an_analysis(command, small_fit, monkeypatch):
+    monkeypatch.setattr(device, "choose_device", lambda *_: GPU)
+    with PretendGpu() as gpu:
+        command(small_fit)
+    assert gpu.waits > 0  # so it did use the GPU
+
+
+def test_the_predictive_check_stays_on_the_cpu(small_fit, monkeypatch):
+    monkeypatch.setattr(
+        device, "choose_device", lambda name, _: torch.device("cpu") if name == "cpu" else GPU
+    )
+    with PretendGpu() as gpu:
+        assert predictive_check(small_fit).passed and gpu.waits == 0
+
+
+@pytest.fixture(scope="module")
+def small_fit():
+    return pyhier.fit(pyhier.simulate("xxl", 4, source_density=40, mu=(33.8, 1.2, 0.3)).catalog, ess=100)
+
+
+def test_fits_of_many_shapes_need_fewer_graphs_than_torch_will_compile(monkeypatch):
+    graphs = []
+
+    def build(compiled, layouts, like):
+        graphs.append(layouts)
+        return compiled._function
+
+    monkeypatch.setattr(Compiled, "_build", build)
+    monkeypatch.setattr(shear._COMPILED, "_versions", {})
+    monkeypatch.setattr(device, "choose_device", lambda *_: GPU)
+    for n, bins in (3, 8), (7, 5):
+        catalog = pyhier.simulate("xxl", n, bins=bins, source_density=40, mu=(33.8, 1.2, 0.3)).catalog
+        with PretendGpu():
+            pyhier.fit(catalog, ess=100, compile=True)
+    assert 0 < len(graphs) <= MOST_GRAPHS
+
+    # A planted fault: an axis of fixed length makes a graph for each length.
+    careless = Compiled(lambda x: (x.exp(),), ".")
+    for size in range(2, 11):
+        careless(torch.ones(size))
+    assert len(careless._versions) > MOST_GRAPHS
