@@ -8,6 +8,9 @@ each coordinate j in growing steps. The other coordinates follow the ridge, and 
 
 A step that holds enough mass to change a parameter's variance becomes one `Tail` of the proposal. These
 estimates only set how often each is drawn from; the importance weights give the true masses.
+
+Data that allow no lens at all also allow a huge, diffuse one: far inside its critical curve, the reduced
+shear is again near zero. No walk crosses that curve, so a further tail then covers the whole prior.
 """
 
 import math
@@ -28,6 +31,7 @@ _OFF_RIDGE = 5.0  # how much higher the log density may be on the ridge than at 
 _ARM, _MOST_WIDENING = 1.5, 3.0  # of a parabola, and of a ridge in one step, in the ridge's widths
 _MOST_RIDGES = 4  # the budget: at each step, only so many of the highest walks look across their way
 _LEAST_SHARE = 0.03  # of the draws, for all tails together
+_NO_LENS, _PRIOR_SHARE = 4.0, 0.25  # a fall in the mean ln M, and the share of the tail over the prior
 
 
 class Tail(NamedTuple):
@@ -108,14 +112,35 @@ def _follow_ridges(model: Model, guide: SkewedGuide) -> Iterator[Tail]:
             yield Tail((log_mass[walk] + log_worth[step, walk]).exp(), points[walk].clone(), scale)
 
 
-@torch.no_grad()
-def find_tails(model: Model, guide: SkewedGuide) -> list[Tail]:
-    """The tails, beyond the reach of a guide, that hold enough mass to change a parameter's variance."""
-    tails = [tail for tail in _follow_ridges(model, guide) if tail.share > _MATTERS / 10]
-    if not tails:
-        return []
+def _with_shares(tails: list[Tail]) -> list[Tail]:
+    """From each tail's share of a variance, its share of the draws."""
     estimates = torch.stack([tail.share for tail in tails]).clamp(max=1e100)
     total = (estimates.sum() / (1 + estimates.sum())).clamp(min=_LEAST_SHARE)
     # The estimates are rough, so the shares are made more even than they are.
     shares = total * estimates.sqrt() / estimates.sqrt().sum()
     return [tail._replace(share=share) for tail, share in zip(tails, shares, strict=True)]
+
+
+def _allows_no_lens(population: Population, guide: SkewedGuide, tails: list[Tail]) -> bool:
+    """Whether the guide or a tail reaches masses so much lower than the guide's that they do not lens."""
+    if "mu_lnM" not in population.coordinates:
+        return False
+    j = population.coordinates.index("mu_lnM")
+    return bool(max([3 * guide.sd[j], *(guide.loc[j] - tail.loc[j] for tail in tails)]) > _NO_LENS)
+
+
+def _over_the_prior(population: Population, guide: SkewedGuide) -> Tail:
+    """The guide, but with the mean mass and concentration spread over their priors."""
+    spread = torch.tensor([name in ("mu_lnM", "mu_lnc", "norm_lnc") for name in population.coordinates])
+    loc = population.prior_mean().where(spread, guide.loc)
+    return Tail(loc.new_tensor(_PRIOR_SHARE), loc, population.coordinate_widths().where(spread, guide.sd))
+
+
+@torch.no_grad()
+def find_tails(model: Model, guide: SkewedGuide) -> list[Tail]:
+    """The tails, beyond the reach of a guide, that may hold enough mass to change a parameter's variance."""
+    tails = [tail for tail in _follow_ridges(model, guide) if tail.share > _MATTERS / 10]
+    tails = _with_shares(tails) if tails else []
+    if _allows_no_lens(model.population, guide, tails):
+        tails.append(_over_the_prior(model.population, guide))
+    return tails

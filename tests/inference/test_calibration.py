@@ -28,10 +28,19 @@ def test_a_second_opinion_agrees(seed, wide, judge):
     assert (result["wide"], result["judge"]) == (wide, judge)
 
 
-def test_a_low_plateau_behind_a_shoulder_is_found(assert_agrees):
-    """It has half the variance of mu_lnc, at a lower mass than the peak's. The values are the oracle's."""
-    posterior = pyhier.fit(SCRIPT["draw_mock"](3, 1000).catalog, priors=SCRIPT["priors_of"](3), ess=1000)
-    assert_agrees(posterior, {"mu_lnc": {"mean": -0.93, "sd": 1.525, "ess": 1560}})
+@pytest.mark.parametrize(
+    ("seed", "reference"),
+    [
+        # Half the variance lies on a low plateau behind a shoulder, at a lower mass than the peak's.
+        (3, {"mu_lnc": {"mean": -0.93, "sd": 1.525, "ess": 1560}}),
+        # There is no signal, and a second plateau lies beyond the critical curve.
+        (211, {"mu_lnM": {"mean": 23.42, "sd": 6.211, "ess": 2656}}),
+    ],
+)
+def test_a_hidden_plateau_is_found(seed, reference, assert_agrees):
+    """The references are the oracle's."""
+    catalog = SCRIPT["draw_mock"](seed, 1000).catalog
+    assert_agrees(pyhier.fit(catalog, priors=SCRIPT["priors_of"](seed), ess=1000), reference)
 
 
 def test_a_small_calibration():
