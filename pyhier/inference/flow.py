@@ -9,6 +9,7 @@ those that importance sampling has made, and a step costs no evaluation of the p
 """
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro
@@ -25,12 +26,13 @@ from pyhier.inference.skewed_guide import SkewedGuide
 from pyhier.runtime.context import RunContext, seeded
 
 _LAYERS, _WIDTH = 3, 48
+_MOST_STRETCH = 4.0  # of one layer, which would otherwise fling the draws beyond those it has seen
 _STEPS, _BATCH, _RATE = 200, 384, 0.012
 _COST = 1e9  # ns to fit a flow and make a new pilot, about
 _DRAW_COST = 400  # ns that a flow adds to a draw, for each parameter
 _POOR_EFFICIENCY, _GOOD_EFFICIENCY = 0.05, 0.85  # ESS for each draw; a flow can be expected to reach the last
 _MOST_GAIN = 4.0  # in efficiency, from one fit
-_HEAVIEST_SHARE = 0.15  # of each batch
+_HEAVIEST_SHARE = 0.15  # of each batch, in a refit
 _COVERAGE = 0.03  # the weight of the draws' likelihood, which keeps the flow from leaving any behind
 
 
@@ -48,6 +50,7 @@ class Flow(NamedTuple):
             "transforms": _LAYERS,
             "hidden_features": [max(_WIDTH, 3 * size)],
             "activation": torch.nn.SiLU,
+            "univariate": partial(zuko.transforms.MonotonicAffineTransform, slope=1 / _MOST_STRETCH),
         }
         layers = zuko.flows.MAF(size, **options).transform
         for layer in layers.transforms:
@@ -99,9 +102,10 @@ def fit_flow(start: SkewedGuide | Flow, sample: Sample, context: RunContext, nam
         whitened, target = whitened.float(), (target - target.median()).float()
         # Draws that the posterior favours count more, but none so much that the rest are forgotten.
         chances = ((log_ratio - log_ratio.quantile(0.98)).clamp(max=0) / 2).exp()
-        # The few heaviest set the Pareto k, and lie where there are hardly any others to learn from.
-        heaviest = log_ratio >= log_ratio.quantile(0.995)
-        chances[heaviest] += _HEAVIEST_SHARE * chances.sum() / heaviest.sum()
+        if isinstance(start, Flow):
+            # The few heaviest set the Pareto k, and lie where an earlier fit had too few to learn from.
+            heaviest = log_ratio >= log_ratio.quantile(0.995)
+            chances[heaviest] += _HEAVIEST_SHARE * chances.sum() / heaviest.sum()
         batches = torch.multinomial(chances, _STEPS * _BATCH, replacement=True).view(_STEPS, -1)
 
         def guide(batch: Tensor) -> Tensor:
