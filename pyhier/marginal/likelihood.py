@@ -103,9 +103,8 @@ class MarginalLikelihood:
             processes.sum(workspace.direct_cost(rows, levels).sum())
         )
 
-        fallback = (
-            Tables(workspace, probes.to(clusters.device)) if can_tabulate(clusters) else Quadrature(workspace)
-        )
+        tabulated = can_tabulate(clusters, processes.count(len(clusters)))
+        fallback = Tables(workspace, probes.to(clusters.device)) if tabulated else Quadrature(workspace)
         self.integrators: list[Integrator] = [fallback]
         if series.worthwhile(workspace, fallback, reference):
             focus = focus_on_sample(clusters, reference, processes)

@@ -40,13 +40,17 @@ _REACH = 5.5  # a table covers this many sd of the nodes' frame, for each popula
 _NEEDED = 2.5  # and must cover this many for any other
 _MOST_SIDE = 640
 _MOST_NUISANCE, _MOST_POINTS = 8, 130  # parameters that act on a profile, and points of their grid
+_MOST_WITH_EFFECTS = 1000  # clusters. Each has 0.3 MB of tables, and a larger sample suits the series
 # The polynomial's range: the largest share of Z in its last terms, and the farthest parameter, in sd.
 _LAST_TERMS, _FARTHEST = 0.1, 4.5
 _RETRY_LEVEL = 3  # what is out of range is mostly too rough for the first rule, so that is not tried again
 
 
-def can_tabulate(clusters: Clusters) -> bool:
-    return len(clusters.latents) == 2 and clusters.shear.nuisance.profile_size <= _MOST_NUISANCE
+def can_tabulate(clusters: Clusters, count: int) -> bool:
+    """Whether tables suit these clusters, of ``count`` in the whole sample."""
+    size = clusters.shear.nuisance.profile_size
+    plain = not (size or clusters.hidden_factors)
+    return len(clusters.latents) == 2 and (plain or (size <= _MOST_NUISANCE and count <= _MOST_WITH_EFFECTS))
 
 
 def _side(level: int) -> int:
