@@ -6,7 +6,7 @@
 
 from pyhier import lazy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name loads on first use, so that `pyhier --help` and a refused file do not wait for torch.
 _HOMES = {
